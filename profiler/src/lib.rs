@@ -1,0 +1,16 @@
+//! An eBPF profiler for whole containers. The product is the `profiler` binary; this library only hosts it.
+
+#![allow(dead_code, reason = "the stages are not all connected yet")]
+
+mod cli;
+mod profile;
+mod text;
+
+pub use cli::main;
+
+/// Settings that make a property test repeatable.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

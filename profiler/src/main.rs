@@ -1,0 +1,5 @@
+//! The `profiler` binary.
+
+fn main() -> std::process::ExitCode {
+    profiler::main()
+}

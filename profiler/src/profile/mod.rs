@@ -1,0 +1,129 @@
+//! The model that every capture produces and every output reads.
+
+mod event;
+mod frame;
+mod histogram;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+use serde::{Deserialize, Serialize};
+
+pub use event::{Event, Status};
+pub use frame::{Frame, FrameId, Module, Place, Symbol};
+pub use histogram::Histogram;
+
+/// What was measured over one stretch of time.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    /// When the capture began, in nanoseconds since 1970.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub events: Vec<Event>,
+    /// One sentence for each fallback or limit that shaped the figures.
+    pub notes: Vec<String>,
+    pub samples: Samples,
+    /// What the entries of [`Sums::values`] mean. Reports rank by the first unless told otherwise.
+    pub columns: Vec<Column>,
+    /// By path. A cgroup's figures are its own, without its children's.
+    pub cgroups: BTreeMap<Arc<str>, Cgroup>,
+    pub frames: IndexSet<Frame, RandomState>,
+    pub stacks: IndexMap<Stack, Sums, RandomState>,
+}
+
+/// One kind of value that stacks carry.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    /// An event's key, a latency source as typed, or `weight`.
+    pub key: String,
+    /// `ns`, `count`, `bytes`, `cycles`, or whatever an imported file says.
+    pub unit: String,
+    /// The value was read at another event's samples: exact for its owner, an estimate by function.
+    pub estimate: bool,
+    /// How many samples the column's own source took, which decides its sampling error.
+    pub samples: u64,
+}
+
+/// The fate of every sample: `seen` = `kept` + all of `dropped`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Samples {
+    pub seen: u64,
+    pub kept: u64,
+    /// Samples that lost their stack, by reason. Their values are kept.
+    pub dropped: BTreeMap<String, u64>,
+    /// Overflows on which the kernel did not run the program, estimated from the leader's count.
+    pub skipped: u64,
+}
+
+/// The figures of one cgroup.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cgroup {
+    pub container: Option<Container>,
+    /// Totals by event key.
+    pub values: BTreeMap<String, u64>,
+    /// By latency source as typed, or `weight`. The part of one memory level has the key `SOURCE/LEVEL`.
+    pub histograms: BTreeMap<String, Histogram>,
+    /// Nanoseconds of run-queue wait by who held the CPU meanwhile: a cgroup's path, or `[idle]`.
+    pub waited_behind: BTreeMap<Arc<str>, u64>,
+    /// Time for which the CPU limit held the cgroup back, where the kernel accounts for it.
+    pub throttled_ns: Option<u64>,
+}
+
+/// What a container runtime or systemd calls a cgroup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    /// `docker`, `containerd`, `cri-o`, `podman`, `crun`, `runc` or `systemd`.
+    pub runtime: String,
+    pub id: Option<String>,
+    pub name: Option<String>,
+    pub pod: Option<String>,
+    pub namespace: Option<String>,
+}
+
+/// What tells one row of a profile from another.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stack {
+    pub cgroup: Arc<str>,
+    /// As seen from the profiler's PID namespace; 0 where the row belongs to no one process.
+    pub pid: u32,
+    /// The thread's name.
+    pub comm: Arc<str>,
+    /// From root to leaf.
+    pub frames: Arc<[FrameId]>,
+    /// For weighted samples, the histogram page (see `profiler_common::bucket`) that each one's weight fell in.
+    pub weight_page: Option<u8>,
+}
+
+/// What was summed for one row.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sums {
+    pub samples: u64,
+    /// One for each of [`Profile::columns`].
+    pub values: Vec<u64>,
+}
+
+impl Profile {
+    /// The id of `frame`, which is added if it is new.
+    pub fn intern(&mut self, frame: Frame) -> FrameId {
+        FrameId(self.frames.insert_full(frame).0 as u32)
+    }
+
+    pub fn frame(&self, id: FrameId) -> &Frame {
+        &self.frames[id.0 as usize]
+    }
+
+    /// The sums of `stack`, which start at zero. Set `columns` first.
+    pub fn sums_mut(&mut self, stack: Stack) -> &mut Sums {
+        let columns = self.columns.len();
+        self.stacks.entry(stack).or_insert_with(|| Sums { samples: 0, values: vec![0; columns] })
+    }
+
+    /// Adds a note unless it is there already.
+    pub fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+}

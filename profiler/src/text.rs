@@ -1,0 +1,24 @@
+//! Untrusted names on their way to a terminal.
+
+use std::borrow::Cow;
+
+/// `text` with control characters and direction overrides spelled as escapes, so that it cannot drive a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(acts) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if acts(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    Cow::Owned(shown)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_only_what_acts() {
+        assert_eq!(super::printable("a\x1b[2J\n\u{202e}é<b>"), "a\\u{1b}[2J\\n\\u{202e}é<b>");
+    }
+}
