@@ -1,1 +1,13 @@
-//! What the end-to-end suites share.
+//! What the end-to-end suites share. Everything here panics on failure, which fails the calling test.
+
+mod capture;
+mod cgroup;
+mod guest;
+mod process;
+mod profile;
+
+pub use capture::{Run, capture, profiler, profiler_path, workload};
+pub use cgroup::Cgroup;
+pub use guest::{guest_name, in_guest, require_guest};
+pub use process::{Guard, free_port, wait_for_port, wait_until};
+pub use profile::{Profile, Stack, assert_near};

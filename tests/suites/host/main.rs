@@ -1,0 +1,2 @@
+//! Tests that need Debian's programs, such as perf, redis and Go, and so run on the host alone. They may profile only
+//! processes and cgroups that they made.
