@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "the stages are not all connected yet")]
 
 mod cli;
+mod output;
 mod profile;
 mod text;
 

@@ -1,5 +1,7 @@
 //! The command line: one file for each subcommand, and the mapping from errors to exit statuses.
 
+mod outputs;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 

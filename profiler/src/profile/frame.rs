@@ -1,5 +1,6 @@
 //! One frame of a stack: where the code is, and what it is called.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,13 @@ pub struct Symbol {
     pub line: Option<u32>,
 }
 
+impl Module {
+    /// The last part of the path.
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
 impl Symbol {
     /// A function with no source position.
     pub fn named(name: &str) -> Self {
@@ -59,9 +67,28 @@ impl Frame {
     pub const UNSAMPLED: &str = "[unsampled]";
     /// The only frame of a row whose samples lost their stacks.
     pub const TABLE_FULL: &str = "[table full]";
+    /// What outputs call a frame with neither a name nor a file.
+    pub const UNKNOWN: &str = "[unknown]";
+    /// What outputs add to the name of a kernel function.
+    pub const KERNEL_SUFFIX: &str = "_[k]";
 
     /// A frame that is only a name.
     pub fn marker(name: &str) -> Self {
         Self { place: Place::Elsewhere, symbols: vec![Symbol::named(name)] }
+    }
+
+    /// Whether this is the marker called `name`.
+    pub fn is_marker(&self, name: &str) -> bool {
+        self.place == Place::Elsewhere && matches!(&self.symbols[..], [only] if &*only.name == name)
+    }
+
+    /// What outputs call this frame's functions, outermost first. There is at least one.
+    pub fn names(&self) -> impl Iterator<Item = Cow<'_, str>> {
+        let placeholder = self.symbols.is_empty().then(|| match &self.place {
+            Place::File { module, offset } => Cow::Owned(format!("[{}+{offset:#x}]", module.file_name())),
+            Place::Kernel | Place::Elsewhere => Cow::Borrowed(Self::UNKNOWN),
+        });
+        let names = self.symbols.iter().map(|symbol| Cow::Borrowed(&*symbol.name)).chain(placeholder);
+        names.map(|name| if self.place == Place::Kernel { name + Self::KERNEL_SUFFIX } else { name })
     }
 }

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use profiler_common::bucket;
+use serde::{Deserialize, Serialize};
+
 /// The values of one source in one cgroup.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histogram {
     pub unit: String,
     pub count: u64,
@@ -16,6 +19,40 @@ pub struct Histogram {
 }
 
 impl Histogram {
+    /// The value that the share `q` of all values do not exceed: the middle of its bucket, kept between `min` and
+    /// `max`, which are given exactly for the first and last value. An empty histogram gives 0.
+    pub fn quantile(&self, q: f64) -> u64 {
+        // Without the nudge, 0.07 * 100 would round up to rank 8.
+        let rank = (q * self.count as f64 * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64;
+        let (low, high) = self.bounds_at(if q >= 1.0 { self.count } else { rank });
+        low + (high - low) / 2
+    }
+
+    /// The range in which the `rank`th smallest value lies, counting from 1.
+    pub fn bounds_at(&self, rank: u64) -> (u64, u64) {
+        if self.count == 0 {
+            return (0, 0);
+        }
+        if rank <= 1 {
+            return (self.min, self.min);
+        }
+        let mut below = 0;
+        let reached = self.buckets.iter().find(|&(_, &count)| {
+            super::add(&mut below, count);
+            below >= rank
+        });
+        let within = |value: u64| value.max(self.min).min(self.max);
+        match reached.map(|(&index, _)| bucket::bounds(index)) {
+            Some((low, high)) if rank < self.count => (within(low), within(high)),
+            _ => (self.max, self.max),
+        }
+    }
+
+    /// A histogram of the same unit with no values.
+    pub fn emptied(&self) -> Self {
+        Self { unit: self.unit.clone(), ..Self::default() }
+    }
+
     /// Adds the values of `other`.
     pub fn merge(&mut self, other: &Self) {
         if other.count == 0 {

@@ -1,8 +1,12 @@
 //! The model that every capture produces and every output reads.
 
 mod event;
+mod filter;
 mod frame;
+mod functions;
 mod histogram;
+mod merge;
+mod summary;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +17,9 @@ use serde::{Deserialize, Serialize};
 
 pub use event::{Event, Status};
 pub use frame::{Frame, FrameId, Module, Place, Symbol};
+pub use functions::Functions;
 pub use histogram::Histogram;
+pub use summary::{Measure, Ratio};
 
 /// What was measured over one stretch of time.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,7 +64,7 @@ pub struct Samples {
 }
 
 /// The figures of one cgroup.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
     pub container: Option<Container>,
     /// Totals by event key.
@@ -104,6 +110,25 @@ pub struct Sums {
     pub values: Vec<u64>,
 }
 
+impl Sums {
+    /// Adds `other`, which has the same columns.
+    pub fn add(&mut self, other: &Self) {
+        add(&mut self.samples, other.samples);
+        self.values.resize(other.values.len(), 0);
+        self.values.iter_mut().zip(&other.values).for_each(|(sum, &value)| add(sum, value));
+    }
+}
+
+/// Adds without overflow: figures from a file can be anything.
+pub fn add(sum: &mut u64, value: u64) {
+    *sum = sum.saturating_add(value);
+}
+
+/// Sums without overflow.
+pub fn sum(values: impl IntoIterator<Item = u64>) -> u64 {
+    values.into_iter().fold(0, u64::saturating_add)
+}
+
 impl Profile {
     /// The id of `frame`, which is added if it is new.
     pub fn intern(&mut self, frame: Frame) -> FrameId {
@@ -118,6 +143,11 @@ impl Profile {
     pub fn sums_mut(&mut self, stack: Stack) -> &mut Sums {
         let columns = self.columns.len();
         self.stacks.entry(stack).or_insert_with(|| Sums { samples: 0, values: vec![0; columns] })
+    }
+
+    /// The event whose key this is.
+    pub fn event(&self, key: &str) -> Option<&Event> {
+        self.events.iter().find(|event| event.key == key)
     }
 
     /// Adds a note unless it is there already.

@@ -1,0 +1,118 @@
+//! The `-o` and `--format` flags: which format goes where.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+
+use super::Usage;
+use crate::output::file::Destination;
+use crate::output::{Format, View, render};
+use crate::profile::Profile;
+
+const ENDINGS: &[(&str, Format)] = &[
+    (".json", Format::Json),
+    (".folded", Format::Folded),
+    (".collapsed", Format::Folded),
+    (".pb.gz", Format::Pprof),
+    (".pprof", Format::Pprof),
+    (".svg", Format::Svg),
+    (".txt", Format::Table),
+];
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct OutputArgs {
+    /// Write to FILE, in the format of its ending: .json, .folded, .pb.gz, .pprof, .svg, .html or .txt. Repeat for
+    /// several; `-` is stdout
+    #[arg(short, long = "output", value_name = "FILE")]
+    pub output: Vec<PathBuf>,
+
+    /// The format, whatever the ending. Without -o it is written to stdout
+    #[arg(long, value_enum, ignore_case = true)]
+    pub format: Option<Format>,
+}
+
+/// Places that were found writable, each with its format.
+pub struct Outputs<F = Format>(Vec<(Destination, F)>);
+
+impl OutputArgs {
+    /// Finds out now whether each output can be written. With no `-o`, the profile is saved as `default_file`.
+    pub fn open(&self, default_file: Option<&str>) -> Result<Outputs> {
+        // As with perf, `record -o NAME` saves what it captured, and `stat -o NAME` writes what it would have shown.
+        let saves = default_file.is_some();
+        let otherwise = |to: &Destination| if saves && to.is_file() { Format::Pprof } else { Format::Table };
+        let mut outputs = Outputs::open(&self.output, self.format, ENDINGS, otherwise)?;
+        if let Some(path) = default_file.filter(|_| self.output.is_empty()) {
+            let saved =
+                Destination::open(Path::new(path)).map_err(|error| anyhow!("{error:#}; choose a file with -o"))?;
+            outputs.0.insert(0, (saved.keeping_old(), Format::Pprof));
+        }
+        if outputs.0.iter().any(|(to, format)| *format == Format::Pprof && to.is_terminal()) {
+            bail!(Usage("pprof is binary and would garble the terminal; redirect it, or use -o FILE.pb.gz".into()));
+        }
+        Ok(outputs)
+    }
+}
+
+/// The format that each path was given, by `chosen` or by its ending. Where some paths have a known ending and some
+/// have none, as in `-o saved.pb.gz -o - --format json`, `chosen` is meant for the latter.
+fn formats<F: Copy>(paths: &[PathBuf], chosen: Option<F>, endings: &[(&str, F)]) -> Vec<Option<F>> {
+    let by_ending = |path: &PathBuf| {
+        let name = path.to_string_lossy().to_ascii_lowercase();
+        endings.iter().find(|(ending, _)| name.ends_with(ending)).map(|&(_, format)| format)
+    };
+    let all_known = paths.iter().all(|path| by_ending(path).is_some());
+    paths.iter().map(|path| if all_known { chosen.or(by_ending(path)) } else { by_ending(path).or(chosen) }).collect()
+}
+
+impl<F: Copy> Outputs<F> {
+    /// Opens `paths`, or stdout if there is only a `chosen` format.
+    pub fn open(
+        paths: &[PathBuf],
+        chosen: Option<F>,
+        endings: &[(&str, F)],
+        otherwise: impl Fn(&Destination) -> F,
+    ) -> Result<Self> {
+        let stdout = [PathBuf::from("-")];
+        let paths = if paths.is_empty() && chosen.is_some() { &stdout } else { paths };
+        let open = |(path, format): (&PathBuf, Option<F>)| {
+            let to = Destination::open(path)?;
+            let format = format.unwrap_or_else(|| otherwise(&to));
+            Ok((to, format))
+        };
+        paths.iter().zip(formats(paths, chosen, endings)).map(open).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn uses_stdout(&self) -> bool {
+        self.0.iter().any(|(to, _)| to.is_stdout())
+    }
+
+    /// The regular files among the outputs, as the user named them.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().filter(|(to, _)| to.is_file()).map(|(to, _)| to.path())
+    }
+
+    /// Has `fill` write each output. One that fails does not stop the others, and a reader that left is no failure.
+    pub fn write_with(&self, fill: impl Fn(F, &mut dyn Write) -> Result<()>) -> Result<()> {
+        let reader_left = |error: &anyhow::Error| {
+            error
+                .chain()
+                .filter_map(|cause| cause.downcast_ref())
+                .any(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe)
+        };
+        let failures = self.0.iter().filter_map(|(to, format)| to.write(|out| fill(*format, out)).err());
+        let messages: Vec<_> = failures.filter(|error| !reader_left(error)).map(|error| format!("{error:#}")).collect();
+        if messages.is_empty() { Ok(()) } else { Err(anyhow!(messages.join("\n"))) }
+    }
+}
+
+impl Outputs {
+    /// Writes `profile` to each output.
+    pub fn write(&self, profile: &Profile, view: &View) -> Result<()> {
+        self.write_with(|format, out| render(profile, format, view, out))
+    }
+}

@@ -1,0 +1,44 @@
+//! Folded stacks: one line a stack, its frames joined by `;`, then a space and its value.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::{By, View};
+use crate::profile::{Frame, Functions, Measure, Profile, add};
+use crate::text::printable;
+
+/// `name` as a frame. The format has no escapes, so a `;` becomes a `:`.
+pub fn frame_text(name: &str) -> String {
+    match name.trim() {
+        "" => Frame::UNKNOWN.into(),
+        // XML, and so SVG, has no way to hold the last two.
+        name => printable(name).replace(';', ":").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}"),
+    }
+}
+
+/// The value of each distinct stack that has one, by its text.
+pub fn stacks(profile: &Profile, by: By, measure: Measure) -> BTreeMap<String, u64> {
+    let functions = Functions::of(profile);
+    let names: Vec<_> = functions.names().map(frame_text).collect();
+    let mut lines = BTreeMap::new();
+    for (stack, sums) in profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
+        let root = match by {
+            By::Function => stack.frames.is_empty().then(|| Frame::UNKNOWN.into()),
+            By::Process => Some(frame_text(&format!("{}-{}", stack.comm, stack.pid))),
+            By::Cgroup => Some(frame_text(&profile.cgroup_name(&stack.cgroup))),
+        };
+        let frames = functions.path(stack).map(|function| &*names[function as usize]);
+        let line = root.as_deref().into_iter().chain(frames).collect::<Vec<_>>().join(";");
+        add(lines.entry(line).or_default(), measure.of(sums));
+    }
+    lines
+}
+
+pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
+    for (stack, value) in stacks(profile, view.by, view.measure(profile)?) {
+        writeln!(out, "{stack} {value}")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! A profile in each of its formats, one file a format. Every output reads a [`Profile`] and nothing else.
+
+pub mod file;
+mod folded;
+mod json;
+mod pprof;
+mod svg;
+mod table;
+pub mod units;
+
+use std::io::Write;
+
+use anyhow::{Result, anyhow};
+use clap::ValueEnum;
+
+use crate::profile::{Measure, Profile};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// A summary to read
+    Table,
+    /// Everything, for scripts
+    Json,
+    /// One line a stack, for flame graph tools
+    Folded,
+    /// The saved form: everything, and valid for pprof
+    Pprof,
+    /// A flame graph
+    Svg,
+}
+
+/// What a table ranks, and what a flame graph is split by at its root.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum By {
+    #[default]
+    Function,
+    Process,
+    Cgroup,
+}
+
+/// How to show a profile. JSON and pprof hold all of it, whatever the view.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub by: By,
+    /// The key of the column to rank and size by, instead of the first.
+    pub value: Option<String>,
+    /// The most rows in a table, instead of each table's own default.
+    pub limit: Option<usize>,
+    /// Names in tables are shortened to fit this many columns.
+    pub width: usize,
+}
+
+impl Default for View {
+    fn default() -> Self {
+        Self { by: By::default(), value: None, limit: None, width: 100 }
+    }
+}
+
+impl View {
+    /// The value that this view ranks `profile` by.
+    pub fn measure(&self, profile: &Profile) -> Result<Measure> {
+        profile.measure(self.value.as_deref()).ok_or_else(|| {
+            let mut keys: Vec<_> = profile.columns.iter().map(|column| &*column.key).collect();
+            if !keys.contains(&"samples") {
+                keys.push("samples");
+            }
+            let value = self.value.as_deref().unwrap_or_default();
+            anyhow!("the profile has no value called `{value}`; it has {}", keys.join(", "))
+        })
+    }
+}
+
+/// Writes `profile` to `out`, in many small writes.
+pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Write) -> Result<()> {
+    match format {
+        Format::Table => table::write(profile, view, out),
+        Format::Json => json::write(profile, out),
+        Format::Folded => folded::write(profile, view, out),
+        Format::Pprof => pprof::write(profile, out),
+        Format::Svg => svg::write(profile, view, out),
+    }
+}

@@ -1,0 +1,141 @@
+//! The messages of pprof's `profile.proto`, as far as we use them, and our additions.
+//!
+//! The outermost message is written and read field by field, so that a large profile is never in memory twice.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::profile::{Cgroup, Column, Event, Samples};
+
+/// The version of what we add to pprof. It rises only when an older reader would misread a file.
+pub const FORMAT_VERSION: u64 = 1;
+
+/// Field numbers of the outermost message.
+pub mod field {
+    pub const SAMPLE_TYPE: u32 = 1;
+    pub const SAMPLE: u32 = 2;
+    pub const MAPPING: u32 = 3;
+    pub const LOCATION: u32 = 4;
+    pub const FUNCTION: u32 = 5;
+    pub const STRING: u32 = 6;
+    pub const TIME_NANOS: u32 = 9;
+    pub const DURATION_NANOS: u32 = 10;
+    pub const PERIOD_TYPE: u32 = 11;
+    pub const PERIOD: u32 = 12;
+    pub const COMMENT: u32 = 13;
+    pub const DEFAULT_SAMPLE_TYPE: u32 = 14;
+    /// Ours, like the next. pprof drops both when it rewrites a file, so they never describe samples that changed.
+    pub const FORMAT_VERSION: u32 = 1000;
+    pub const REST: u32 = 1001;
+}
+
+/// Keys of a sample's labels.
+pub mod label {
+    pub const CGROUP: &str = "cgroup";
+    pub const CONTAINER: &str = "container";
+    pub const COMM: &str = "comm";
+    pub const PID: &str = "pid";
+    /// The highest weight of the row's range. The lowest can be 0, which pprof takes for no label.
+    pub const WEIGHT_UP_TO: &str = "weight_up_to";
+}
+
+/// The file name of the mapping that kernel frames belong to, as perf has it.
+pub const KERNEL: &str = "[kernel.kallsyms]";
+
+/// What pprof has no place for. It is stored as JSON, so a field added to any of these types needs a default.
+#[derive(Serialize, Deserialize)]
+pub struct Rest {
+    pub events: Vec<Event>,
+    pub notes: Vec<String>,
+    pub samples: Samples,
+    pub columns: Vec<Column>,
+    pub cgroups: BTreeMap<Arc<str>, Cgroup>,
+}
+
+// Fields that index the string table are `int64` in the specification. `uint64` has the same encoding.
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ValueType {
+    #[prost(uint64, tag = "1")]
+    pub name: u64,
+    #[prost(uint64, tag = "2")]
+    pub unit: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Sample {
+    /// From leaf to root.
+    #[prost(uint64, repeated, tag = "1")]
+    pub locations: Vec<u64>,
+    #[prost(uint64, repeated, tag = "2")]
+    pub values: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    pub labels: Vec<Label>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Label {
+    #[prost(uint64, tag = "1")]
+    pub key: u64,
+    #[prost(uint64, tag = "2")]
+    pub text: u64,
+    #[prost(uint64, tag = "3")]
+    pub number: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Mapping {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint64, tag = "3")]
+    pub limit: u64,
+    #[prost(uint64, tag = "4")]
+    pub file_offset: u64,
+    #[prost(uint64, tag = "5")]
+    pub file: u64,
+    #[prost(uint64, tag = "6")]
+    pub build_id: u64,
+    #[prost(bool, tag = "7")]
+    pub has_functions: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Location {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(uint64, tag = "2")]
+    pub mapping: u64,
+    #[prost(uint64, tag = "3")]
+    pub address: u64,
+    /// Innermost first.
+    #[prost(message, repeated, tag = "4")]
+    pub lines: Vec<Line>,
+    /// Ours: the one line is only a placeholder, there so that other tools show what we show.
+    #[prost(bool, tag = "1000")]
+    pub unnamed: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Line {
+    #[prost(uint64, tag = "1")]
+    pub function: u64,
+    #[prost(uint64, tag = "2")]
+    pub line: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(uint64, tag = "2")]
+    pub name: u64,
+    #[prost(uint64, tag = "3")]
+    pub system_name: u64,
+    #[prost(uint64, tag = "4")]
+    pub file: u64,
+}

@@ -1,0 +1,175 @@
+//! A profile as pprof.
+//!
+//! Each file is mapped at address 0, so an address is a file offset and one location serves every process.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use anyhow::Result;
+use flate2::{Compression, write::GzEncoder};
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+use profiler_common::bucket;
+use prost::encoding::{bytes, message, string, uint64};
+
+use super::proto::{self, field, label};
+use crate::profile::{Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums, sum};
+use crate::text::printable;
+
+/// How much is encoded before it goes to the compressor.
+const CHUNK: usize = 1 << 16;
+
+/// The tables that samples and locations refer to.
+#[derive(Default)]
+struct Tables<'a> {
+    strings: IndexSet<Cow<'a, str>, RandomState>,
+    /// Name and file.
+    functions: IndexSet<(u64, u64), RandomState>,
+    /// From path and build id to the highest address.
+    mappings: IndexMap<(u64, u64), u64, RandomState>,
+}
+
+impl<'a> Tables<'a> {
+    fn string(&mut self, text: impl Into<Cow<'a, str>>) -> u64 {
+        self.strings.insert_full(text.into()).0 as u64
+    }
+
+    fn value_type(&mut self, name: &'a str, unit: &'a str) -> proto::ValueType {
+        let unit = if unit == "ns" { "nanoseconds" } else { unit };
+        proto::ValueType { name: self.string(name), unit: self.string(unit) }
+    }
+
+    /// The id of the mapping, and the address in it.
+    fn place(&mut self, place: &'a Place) -> (u64, u64) {
+        let (path, build_id, address) = match place {
+            Place::File { module, offset } => (&*module.path, module.build_id.as_deref(), *offset),
+            Place::Kernel => (proto::KERNEL, None, 0),
+            Place::Elsewhere => return (0, 0),
+        };
+        let key = (self.string(path), self.string(build_id.unwrap_or_default()));
+        let entry = self.mappings.entry(key);
+        let id = entry.index() as u64 + 1;
+        let highest = entry.or_default();
+        *highest = address.max(*highest);
+        (id, address)
+    }
+
+    fn location(&mut self, id: u64, frame: &'a Frame) -> proto::Location {
+        let (mapping, address) = self.place(&frame.place);
+        let mut lines = Vec::new();
+        for (index, name) in frame.names().enumerate() {
+            let symbol = frame.symbols.get(index);
+            let file = symbol.and_then(|symbol| symbol.file.as_deref()).unwrap_or_default();
+            let key = (self.string(name), self.string(file));
+            let function = self.functions.insert_full(key).0 as u64 + 1;
+            lines.push(proto::Line { function, line: symbol.and_then(|symbol| symbol.line).unwrap_or(0).into() });
+        }
+        lines.reverse();
+        proto::Location { id, mapping, address, lines, unnamed: frame.symbols.is_empty() }
+    }
+
+    fn labels(&mut self, profile: &'a Profile, stack: &'a Stack) -> Vec<proto::Label> {
+        let container = profile.cgroups.get(&stack.cgroup).and_then(|cgroup| cgroup.container.as_ref());
+        let container = container.and_then(Container::full_name).unwrap_or_default();
+        let weight = stack.weight_page.map_or(0, |page| bucket::page_bounds(page).1);
+        let labels = [
+            (label::CGROUP, self.string(&*stack.cgroup), 0),
+            (label::CONTAINER, self.string(container), 0),
+            (label::COMM, self.string(&*stack.comm), 0),
+            (label::PID, 0, stack.pid.into()),
+            (label::WEIGHT_UP_TO, 0, weight),
+        ];
+        let present = labels.into_iter().filter(|&(_, text, number)| text != 0 || number != 0);
+        present.map(|(key, text, number)| proto::Label { key: self.string(key), text, number }).collect()
+    }
+}
+
+pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+    let mut out = GzEncoder::new(out, Compression::default());
+    let mut tables = Tables::default();
+    tables.string("");
+    let mut buffer = header(profile, &mut tables)?;
+
+    // Sorted, neighbours share most of their frames, which is what the compressor lives on.
+    let mut rows: Vec<(&Stack, &Sums)> = profile.stacks.iter().collect();
+    rows.sort_unstable_by_key(|(stack, _)| (&stack.cgroup, stack.pid, &stack.comm, &stack.frames, stack.weight_page));
+    let mut used: Vec<FrameId> = Vec::new();
+    let mut ids = vec![0; profile.frames.len()];
+    for (stack, sums) in rows {
+        let mut location = |&frame: &FrameId| {
+            let id = &mut ids[frame.0 as usize];
+            if *id == 0 {
+                used.push(frame);
+                *id = used.len() as u64;
+            }
+            *id
+        };
+        let sample = proto::Sample {
+            locations: stack.frames.iter().rev().map(&mut location).collect(),
+            values: [sums.samples].into_iter().chain(sums.values.iter().copied()).collect(),
+            labels: tables.labels(profile, stack),
+        };
+        message::encode(field::SAMPLE, &sample, &mut buffer);
+        if buffer.len() >= CHUNK {
+            out.write_all(&buffer)?;
+            buffer.clear();
+        }
+    }
+
+    // pprof takes the first mapping for the program.
+    let is_program = |place: &&Place| matches!(place, Place::File { module, .. } if !module.path.contains(".so"));
+    if let Some(program) = used.iter().map(|&id| &profile.frame(id).place).find(is_program) {
+        tables.place(program);
+    }
+    for (id, &frame) in (1..).zip(&used) {
+        message::encode(field::LOCATION, &tables.location(id, profile.frame(frame)), &mut buffer);
+    }
+    for (id, (&(file, build_id), highest)) in (1..).zip(&tables.mappings) {
+        let limit = highest.saturating_add(1);
+        let mapping = proto::Mapping { id, start: 0, limit, file_offset: 0, file, build_id, has_functions: true };
+        message::encode(field::MAPPING, &mapping, &mut buffer);
+    }
+    for (id, &(name, file)) in (1..).zip(&tables.functions) {
+        message::encode(field::FUNCTION, &proto::Function { id, name, system_name: 0, file }, &mut buffer);
+    }
+    for text in tables.strings {
+        string::encode(field::STRING, &text.into_owned(), &mut buffer);
+    }
+    out.write_all(&buffer)?;
+    out.finish()?;
+    Ok(())
+}
+
+/// Everything but the samples and their tables.
+fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    uint64::encode(field::FORMAT_VERSION, &proto::FORMAT_VERSION, &mut buffer);
+    let columns = profile.columns.iter().map(|column| (&*column.key, &*column.unit));
+    for (name, unit) in [("samples", "count")].into_iter().chain(columns) {
+        message::encode(field::SAMPLE_TYPE, &tables.value_type(name, unit), &mut buffer);
+    }
+    let measure = profile.measure(None).unwrap_or(Measure::Samples);
+    let main = tables.value_type(measure.key(profile), measure.unit(profile));
+    uint64::encode(field::DEFAULT_SAMPLE_TYPE, &main.name, &mut buffer);
+    message::encode(field::PERIOD_TYPE, &main, &mut buffer);
+    let samples = match measure {
+        Measure::Column(index) => profile.columns[index].samples,
+        Measure::Samples => 0,
+    };
+    let period = sum(profile.stacks.values().map(|sums| measure.of(sums))).checked_div(samples).unwrap_or(1);
+    uint64::encode(field::PERIOD, &period, &mut buffer);
+    uint64::encode(field::TIME_NANOS, &profile.start_ns, &mut buffer);
+    uint64::encode(field::DURATION_NANOS, &profile.duration_ns, &mut buffer);
+    for note in &profile.notes {
+        uint64::encode(field::COMMENT, &tables.string(printable(note)), &mut buffer);
+    }
+    let rest = proto::Rest {
+        events: profile.events.clone(),
+        notes: profile.notes.clone(),
+        samples: profile.samples.clone(),
+        columns: profile.columns.clone(),
+        cgroups: profile.cgroups.clone(),
+    };
+    bytes::encode(field::REST, &serde_json::to_vec(&rest)?, &mut buffer);
+    Ok(buffer)
+}

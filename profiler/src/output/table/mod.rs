@@ -1,0 +1,96 @@
+//! The summary that people read: what was measured, how far to trust it, who waited, and which code was busy.
+
+pub mod grid;
+mod latency;
+mod ranking;
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use super::View;
+use super::units::{amount, counted, grouped, percent};
+use crate::profile::{Profile, Status};
+use crate::text::printable;
+
+pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
+    let measure = view.measure(profile)?;
+    writeln!(out, "{}", printable(&title(profile)))?;
+    writeln!(out, "{}", printable(&trust(profile)))?;
+    if let Some(reason) = profile.why_empty() {
+        writeln!(out, "\nNo samples: {reason}.")?;
+    }
+    latency::write(profile, view, out)?;
+    ranking::write(profile, view, measure, out)?;
+    Ok(notes(&profile.notes, out)?)
+}
+
+/// Writes each note on a line of its own, after a blank one.
+pub fn notes(notes: &[String], out: &mut dyn Write) -> io::Result<()> {
+    if !notes.is_empty() {
+        writeln!(out)?;
+    }
+    notes.iter().try_for_each(|note| writeln!(out, "note: {}", printable(note)))
+}
+
+/// What was measured, and for how long.
+pub fn title(profile: &Profile) -> String {
+    let columns = profile.columns.iter().map(|column| &*column.key);
+    let events = profile.events.iter().map(|event| &*event.key);
+    let sources = profile.cgroups.values().flat_map(|cgroup| cgroup.sources()).map(|(key, _)| key);
+    let keys: indexmap::IndexSet<_> = columns.chain(events).chain(sources).collect();
+    let described = keys.into_iter().map(|key| match profile.status(key) {
+        Status::Counted => key.to_owned(),
+        status => format!("{key} ({})", status_text(status)),
+    });
+    let what = described.collect::<Vec<_>>().join(", ");
+    format!("{}{}", if what.is_empty() { "profile" } else { &what }, over(profile))
+}
+
+/// ` over 2.00 s`, if the duration is known.
+pub fn over(profile: &Profile) -> String {
+    if profile.duration_ns == 0 { String::new() } else { format!(" over {}", amount(profile.duration_ns, "ns")) }
+}
+
+/// How many samples there are, and the shares of them that say less than they should.
+pub fn trust(profile: &Profile) -> String {
+    let (samples, quality) = (&profile.samples, profile.quality());
+    let reasons: Vec<_> = samples.dropped.iter().filter(|(_, count)| **count > 0).map(|(why, _)| &**why).collect();
+    format!(
+        "{}: {} dropped{}, {} truncated, {} unnamed{}",
+        counted(samples.seen, "sample"),
+        percent(quality.dropped),
+        if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join(", ")) },
+        percent(quality.truncated),
+        percent(quality.unnamed),
+        if samples.skipped == 0 {
+            String::new()
+        } else {
+            format!("; the kernel skipped {} more", grouped(samples.skipped))
+        },
+    )
+}
+
+fn status_text(status: Status) -> &'static str {
+    match status {
+        Status::Counted => "counted",
+        Status::NotCounted => "not counted",
+        Status::NotSupported => "not supported",
+    }
+}
+
+/// A cgroup's container and path, or its path alone.
+fn cgroup_label(profile: &Profile, path: &str) -> String {
+    match profile.cgroup_name(path) {
+        name if path.ends_with(&name) => path.to_owned(),
+        name => format!("{name} ({path})"),
+    }
+}
+
+/// Says how many rows a limit left out, if any.
+fn left_out(rows: usize, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    match rows.saturating_sub(limit) {
+        0 => Ok(()),
+        more => writeln!(out, "  … and {} more", grouped(more as u64)),
+    }
+}

@@ -1,0 +1,127 @@
+//! Adding profiles together: across intervals, files and child cgroups.
+
+use std::collections::BTreeMap;
+
+use super::filter::is_within;
+use super::{Cgroup, Column, Event, FrameId, Profile, Samples, Stack, Status, add};
+
+impl Profile {
+    /// Adds `other`, matching columns and events by key. Takes time in proportion to `other`, unless it brings a new
+    /// column.
+    ///
+    /// Time that both cover counts once in the duration, and so does no gap between them. That is exact when profiles
+    /// are added in the order of their starts and do not overlap after a gap.
+    pub fn merge(&mut self, other: &Profile) {
+        self.merge_time(other);
+        for event in &other.events {
+            match self.events.iter_mut().find(|own| own.key == event.key) {
+                Some(own) => own.merge(event),
+                None => self.events.push(event.clone()),
+            }
+        }
+        other.notes.iter().for_each(|note| self.note(note.clone()));
+        self.samples.merge(&other.samples);
+        for (path, cgroup) in &other.cgroups {
+            self.cgroups.entry(path.clone()).or_default().merge(cgroup);
+        }
+
+        let columns: Vec<_> = other.columns.iter().map(|column| self.merge_column(column)).collect();
+        let mut ids: Vec<Option<FrameId>> = vec![None; other.frames.len()];
+        for (stack, sums) in &other.stacks {
+            let own_id =
+                |&id: &FrameId| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.frame(id).clone()));
+            let frames = stack.frames.iter().map(own_id).collect();
+            let own = self.sums_mut(Stack { frames, ..stack.clone() });
+            add(&mut own.samples, sums.samples);
+            columns.iter().zip(&sums.values).for_each(|(&column, &value)| add(&mut own.values[column], value));
+        }
+    }
+
+    /// A key that means one thing here and another in `other`, with its two units. Such profiles should not be added.
+    pub fn unit_conflict<'a>(&'a self, other: &'a Profile) -> Option<(&'a str, &'a str, &'a str)> {
+        let own: BTreeMap<_, _> = self.units().collect();
+        other.units().find_map(|(key, unit)| own.get(key).filter(|&&own| own != unit).map(|&own| (key, own, unit)))
+    }
+
+    /// The figures of the cgroup at `path` together with those of all its descendants.
+    pub fn subtree(&self, path: &str) -> Cgroup {
+        let mut total = Cgroup::default();
+        self.cgroups.iter().filter(|(own, _)| is_within(own, path)).for_each(|(_, cgroup)| total.merge(cgroup));
+        total.container = self.cgroups.get(path).and_then(|cgroup| cgroup.container.clone());
+        total
+    }
+
+    fn units(&self) -> impl Iterator<Item = (&str, &str)> {
+        let histograms = self.cgroups.values().flat_map(|cgroup| &cgroup.histograms).filter(|(_, h)| h.count > 0);
+        let columns = self.columns.iter().map(|column| (&*column.key, &*column.unit));
+        histograms.map(|(key, histogram)| (&**key, &*histogram.unit)).chain(columns)
+    }
+
+    fn merge_time(&mut self, other: &Profile) {
+        let end = |profile: &Profile| profile.start_ns.saturating_add(profile.duration_ns);
+        let (first, last) = (self.start_ns.min(other.start_ns), self.start_ns.max(other.start_ns));
+        // A start of 0 is unknown, and then nothing is known to overlap.
+        let overlap = if first == 0 { 0 } else { end(self).min(end(other)).saturating_sub(last) };
+        add(&mut self.duration_ns, other.duration_ns - overlap);
+        self.start_ns = if first == 0 { last } else { first };
+    }
+
+    fn merge_column(&mut self, column: &Column) -> usize {
+        if let Some(index) = self.columns.iter().position(|own| own.key == column.key) {
+            self.columns[index].estimate |= column.estimate;
+            add(&mut self.columns[index].samples, column.samples);
+            return index;
+        }
+        self.columns.push(column.clone());
+        self.stacks.values_mut().for_each(|sums| sums.values.push(0));
+        self.columns.len() - 1
+    }
+}
+
+impl Event {
+    fn merge(&mut self, other: &Self) {
+        if self.status == Status::NotSupported || other.status == Status::Counted {
+            self.status = other.status;
+        }
+        if self.cgroup != other.cgroup {
+            self.cgroup = None;
+        }
+        self.precise_ip = self.precise_ip.min(other.precise_ip);
+        self.scaled |= other.scaled;
+        add(&mut self.total, other.total);
+        add(&mut self.enabled_ns, other.enabled_ns);
+        add(&mut self.running_ns, other.running_ns);
+        add(&mut self.read, other.read);
+        add(&mut self.outside, other.outside);
+    }
+}
+
+impl Samples {
+    fn merge(&mut self, other: &Self) {
+        add(&mut self.seen, other.seen);
+        add(&mut self.kept, other.kept);
+        add(&mut self.skipped, other.skipped);
+        add_by_key(&mut self.dropped, &other.dropped);
+    }
+}
+
+impl Cgroup {
+    /// Adds the figures of `other`. Its container, if it has one, replaces ours: a later name is a better one.
+    pub fn merge(&mut self, other: &Self) {
+        if other.container.is_some() {
+            self.container.clone_from(&other.container);
+        }
+        add_by_key(&mut self.values, &other.values);
+        add_by_key(&mut self.waited_behind, &other.waited_behind);
+        for (key, histogram) in &other.histograms {
+            self.histograms.entry(key.clone()).or_insert_with(|| histogram.emptied()).merge(histogram);
+        }
+        if let Some(throttled) = other.throttled_ns {
+            add(self.throttled_ns.get_or_insert(0), throttled);
+        }
+    }
+}
+
+fn add_by_key<K: Ord + Clone>(sums: &mut BTreeMap<K, u64>, values: &BTreeMap<K, u64>) {
+    values.iter().for_each(|(key, &value)| add(sums.entry(key.clone()).or_default(), value));
+}

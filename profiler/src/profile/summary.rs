@@ -1,0 +1,187 @@
+//! What reports say about a profile as a whole: the value to rank by, ratios, how far to trust it, and whose it is.
+
+use serde::Serialize;
+
+use super::{Cgroup, Container, Frame, Histogram, Profile, Stack, Status, Sums, sum};
+
+/// The value that a report ranks and sizes by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Measure {
+    Samples,
+    /// An index into [`Profile::columns`].
+    Column(usize),
+}
+
+impl Measure {
+    pub fn of(self, sums: &Sums) -> u64 {
+        match self {
+            Self::Samples => sums.samples,
+            Self::Column(index) => sums.values[index],
+        }
+    }
+
+    pub fn key(self, profile: &Profile) -> &str {
+        match self {
+            Self::Samples => "samples",
+            Self::Column(index) => &profile.columns[index].key,
+        }
+    }
+
+    pub fn unit(self, profile: &Profile) -> &str {
+        match self {
+            Self::Samples => "count",
+            Self::Column(index) => &profile.columns[index].unit,
+        }
+    }
+}
+
+/// One column divided by another, such as instructions per cycle.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Ratio {
+    pub name: &'static str,
+    pub numerator: usize,
+    pub denominator: usize,
+    /// It reads best as a percentage.
+    pub percent: bool,
+}
+
+/// Name, numerator, the names that the denominator goes by, and whether it is a percentage.
+const RATIOS: &[(&str, &str, &[&str], bool)] = &[
+    ("IPC", "instructions", &["cycles", "cpu-cycles"], false),
+    ("cache miss", "cache-misses", &["cache-references"], true),
+    ("branch miss", "branch-misses", &["branches", "branch-instructions"], true),
+    ("L1d miss", "L1-dcache-load-misses", &["L1-dcache-loads"], true),
+    ("L1i miss", "L1-icache-load-misses", &["L1-icache-loads"], true),
+    ("LLC miss", "LLC-load-misses", &["LLC-loads"], true),
+    ("dTLB miss", "dTLB-load-misses", &["dTLB-loads"], true),
+    ("iTLB miss", "iTLB-load-misses", &["iTLB-loads"], true),
+];
+
+impl Ratio {
+    /// The ratio for one row of values, unless its denominator is 0.
+    pub fn of(&self, values: &[u64]) -> Option<f64> {
+        (values[self.denominator] > 0).then(|| values[self.numerator] as f64 / values[self.denominator] as f64)
+    }
+}
+
+/// The shares of samples, from 0 to 1, that say less than they should.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Quality {
+    /// Of those seen: the stack was lost.
+    pub dropped: f64,
+    /// Of those with a stack: it does not reach its root.
+    pub truncated: f64,
+    /// Of those with a stack: its leaf has no name.
+    pub unnamed: f64,
+}
+
+impl Profile {
+    /// The column called `key` in any letter case, or `samples`. With no key, the first column that was counted.
+    pub fn measure(&self, key: Option<&str>) -> Option<Measure> {
+        let column = |fits: &dyn Fn(&str) -> bool| self.columns.iter().position(|c| fits(&c.key)).map(Measure::Column);
+        let Some(key) = key.map(str::trim) else {
+            return column(&|own| self.status(own) == Status::Counted).or(Some(Measure::Samples));
+        };
+        column(&|own| own == key)
+            .or_else(|| column(&|own| own.eq_ignore_ascii_case(key)))
+            .or_else(|| key.eq_ignore_ascii_case("samples").then_some(Measure::Samples))
+    }
+
+    /// Whether the figures under `key` mean anything. Those that come from no event always do.
+    pub fn status(&self, key: &str) -> Status {
+        self.event(key).map_or(Status::Counted, |event| event.status)
+    }
+
+    /// The ratios that the counted columns allow. Both sides must have counted the same thing: same modifiers for
+    /// user and kernel, same cgroup.
+    pub fn ratios(&self) -> Vec<Ratio> {
+        let named = |names: &[&str]| {
+            let events = self.columns.iter().enumerate().filter_map(|(i, column)| Some((i, self.event(&column.key)?)));
+            let fits = |name: &str| names.iter().any(|own| own.eq_ignore_ascii_case(name));
+            events.filter(|(_, event)| event.status == Status::Counted && fits(&event.name)).collect::<Vec<_>>()
+        };
+        let levels = |modifiers: &str| ['u', 'k', 'h'].map(|level| modifiers.contains(level));
+        let ratio = |&(name, above, below, percent): &(&'static str, &str, &[&str], bool)| {
+            let below = named(below);
+            let pairs = named(&[above]).into_iter().flat_map(|above| below.iter().map(move |&below| (above, below)));
+            let alike =
+                pairs.filter(|((_, a), (_, b))| a.cgroup == b.cgroup && levels(&a.modifiers) == levels(&b.modifiers));
+            let ((numerator, _), (denominator, _)) = alike.min_by_key(|((_, a), (_, b))| a.group != b.group)?;
+            Some(Ratio { name, numerator, denominator, percent })
+        };
+        RATIOS.iter().filter_map(ratio).collect()
+    }
+
+    pub fn quality(&self) -> Quality {
+        let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| sums.samples));
+        let with_stack = sum(self.stacks.values().map(|sums| sums.samples)) - samples(Frame::TABLE_FULL);
+        let nameless = |stack: &Stack| stack.frames.last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());
+        let unnamed = sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| sums.samples));
+        let share = |part: u64, whole: u64| if whole == 0 { 0.0 } else { part as f64 / whole as f64 };
+        Quality {
+            dropped: share(sum(self.samples.dropped.values().copied()), self.samples.seen),
+            truncated: share(samples(Frame::TRUNCATED), with_stack),
+            unnamed: share(unnamed, with_stack),
+        }
+    }
+
+    pub(super) fn rows_rooted_at(&self, marker: &str) -> impl Iterator<Item = &Sums> {
+        let rooted = move |stack: &Stack| stack.frames.first().is_some_and(|&root| self.frame(root).is_marker(marker));
+        self.stacks.iter().filter(move |(stack, _)| rooted(stack)).map(|(_, sums)| sums)
+    }
+
+    /// Why the profile holds no samples, if it holds none.
+    pub fn why_empty(&self) -> Option<&'static str> {
+        let mut histograms = self.cgroups.values().flat_map(|cgroup| cgroup.histograms.values());
+        let sampled = |(stack, sums): (&Stack, &Sums)| {
+            let unsampled = stack.frames.first().is_some_and(|&root| self.frame(root).is_marker(Frame::UNSAMPLED));
+            sums.samples > 0 || !unsampled && sums.values.iter().any(|&value| value > 0)
+        };
+        if histograms.any(|histogram| histogram.count > 0) || self.stacks.iter().any(sampled) {
+            return None;
+        }
+        let all = |status| self.events.iter().all(|event| event.status == status);
+        Some(if self.samples.seen > self.samples.kept {
+            "every sample was dropped"
+        } else if self.events.is_empty() {
+            "nothing that was measured happened in the target during the capture"
+        } else if all(Status::NotSupported) {
+            "this machine supports none of the events; `profiler list` shows those that it does"
+        } else if self.events.iter().all(|event| event.status != Status::Counted) {
+            "no event was ever counted: the target did not run, or other users held every hardware counter"
+        } else if self.events.iter().all(|event| event.total == 0) {
+            "the target was idle or too brief, or caused none of these events; capture for longer, or under load"
+        } else {
+            "the target ran for less than one sampling period; capture for longer, raise -F or lower -c"
+        })
+    }
+
+    /// What people call the cgroup at `path`: its container's name, or else the path.
+    pub fn cgroup_name(&self, path: &str) -> String {
+        let container = self.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref());
+        container.and_then(Container::full_name).unwrap_or_else(|| path.to_owned())
+    }
+}
+
+impl Container {
+    /// `namespace/pod/name`, or as much of that as is known.
+    pub fn full_name(&self) -> Option<String> {
+        let parts: Vec<_> = [&self.namespace, &self.pod, &self.name].into_iter().filter_map(Option::as_deref).collect();
+        (!parts.is_empty()).then(|| parts.join("/"))
+    }
+}
+
+impl Cgroup {
+    /// The histograms of whole sources, without their parts by memory level.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &Histogram)> {
+        // A slash alone does not tell: `fn:/usr/bin/app:main` is a whole source.
+        let is_level = |key: &str| key.rsplit_once('/').is_some_and(|(source, _)| self.histograms.contains_key(source));
+        self.histograms.iter().map(|(key, histogram)| (&**key, histogram)).filter(move |(key, _)| !is_level(key))
+    }
+
+    /// The parts of `source` by memory level.
+    pub fn levels<'a>(&'a self, source: &'a str) -> impl Iterator<Item = (&'a str, &'a Histogram)> {
+        let level = move |key: &'a str| key.strip_prefix(source)?.strip_prefix('/');
+        self.histograms.iter().filter_map(move |(key, histogram)| Some((level(key)?, histogram)))
+    }
+}
