@@ -3,7 +3,9 @@
 #![allow(dead_code, reason = "the stages are not all connected yet")]
 
 mod cli;
+mod event;
 mod output;
+mod perf;
 mod profile;
 mod text;
 

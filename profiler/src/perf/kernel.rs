@@ -1,0 +1,116 @@
+//! The system calls behind perf events, as one trait, so that tests can stand in for hardware.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::Reading;
+use super::ring::Ring;
+
+/// Where an event counts.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub cpu: u32,
+    pub cgroup: Option<BorrowedFd<'a>>,
+    pub leader: Option<BorrowedFd<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Control {
+    Enable,
+    Disable,
+    /// A period, or a frequency if the kernel holds the event's rate as one.
+    Rate(u64),
+}
+
+pub trait Kernel: Send + Sync {
+    fn open(&self, attr: &perf_event_attr, place: Place) -> Result<OwnedFd, Errno>;
+    /// `None` for a pinned event that has lost its counter.
+    fn read(&self, event: BorrowedFd) -> io::Result<Option<Reading>>;
+    fn control(&self, event: BorrowedFd, control: Control) -> io::Result<()>;
+    fn ring(&self, event: BorrowedFd) -> io::Result<Ring>;
+    /// The highest frequency that an event may ask for now.
+    fn rate_limit(&self) -> u64;
+    /// Whether all of a CPU's events share one context. Where they do not, each context advances a cgroup's clock.
+    fn has_one_context(&self) -> bool;
+}
+
+/// The kernel that we run on.
+pub struct Linux;
+
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+impl Kernel for Linux {
+    fn open(&self, attr: &perf_event_attr, place: Place) -> Result<OwnedFd, Errno> {
+        let raw = |fd: Option<BorrowedFd>| fd.map_or(-1, |fd| fd.as_raw_fd());
+        let flags = abi::PERF_FLAG_FD_CLOEXEC | place.cgroup.map_or(0, |_| abi::PERF_FLAG_PID_CGROUP);
+        let mut attr = *attr;
+        // SAFETY: `attr` is a whole attribute structure that the kernel may write to, and no field of it that the
+        // kernel follows as a pointer is written through.
+        let fd =
+            unsafe { perf_event_open(&mut attr, raw(place.cgroup), place.cpu as i32, raw(place.leader), flags.into()) };
+        let fd = checked(fd).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        // SAFETY: the call has just made this descriptor, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+
+    fn read(&self, event: BorrowedFd) -> io::Result<Option<Reading>> {
+        let mut words = [[0; 8]; 3];
+        let length = rustix::io::read(event, words.as_flattened_mut())?;
+        let [value, enabled_ns, running_ns] = words.map(u64::from_ne_bytes);
+        Ok((length > 0).then_some(Reading { value, enabled_ns, running_ns }))
+    }
+
+    fn control(&self, event: BorrowedFd, control: Control) -> io::Result<()> {
+        let fd = event.as_raw_fd();
+        // SAFETY: `fd` is a perf event. Only PERIOD takes a pointer, to a number that outlives the call.
+        let result = unsafe {
+            match control {
+                Control::Enable => ioctls::ENABLE(fd, 0),
+                Control::Disable => ioctls::DISABLE(fd, 0),
+                Control::Rate(number) => libc::ioctl(fd, abi::PERIOD as _, &raw const number),
+            }
+        };
+        checked(result).map(drop)
+    }
+
+    fn ring(&self, event: BorrowedFd) -> io::Result<Ring> {
+        Ring::map(event)
+    }
+
+    fn rate_limit(&self) -> u64 {
+        let setting = fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
+        setting.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX)
+    }
+
+    fn has_one_context(&self) -> bool {
+        // This type came with the change that merged the contexts.
+        const MARK: &[u8] = b"\0perf_event_pmu_context\0";
+        fs::read("/sys/kernel/btf/vmlinux").is_ok_and(|types| types.windows(MARK.len()).any(|bytes| bytes == MARK))
+    }
+}
+
+/// Makes room for `more` descriptors, by raising the soft limit if need be.
+pub fn reserve_descriptors(more: usize) -> Result<()> {
+    /// For maps, programs, and the files that symbols are read from.
+    const SPARE: usize = 128;
+    let needed = (fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) + more + SPARE) as u64;
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_none_or(|soft| soft >= needed) {
+        return Ok(());
+    }
+    if let Some(hard) = limit.maximum.filter(|&hard| hard < needed) {
+        bail!(
+            "these events need {needed} file descriptors and the limit is {hard}; raise it with `ulimit -n {needed}`"
+        );
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(needed)), ..limit })
+        .with_context(|| format!("cannot raise the limit on file descriptors to the {needed} that these events need"))
+}
