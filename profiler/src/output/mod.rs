@@ -4,6 +4,7 @@ pub mod file;
 mod folded;
 mod json;
 mod pprof;
+pub mod stat;
 mod svg;
 mod table;
 pub mod units;
