@@ -1,5 +1,7 @@
 //! The command line: one file for each subcommand, and the mapping from errors to exit statuses.
 
+mod doctor;
+mod list;
 mod outputs;
 
 use std::io::{self, Write};
@@ -18,7 +20,10 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    List(list::Args),
+    Doctor(doctor::Args),
+}
 
 /// Marks an error as the user's wrong use of the command line, which exits with status 2.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +31,10 @@ enum Command {}
 pub struct Usage(pub String);
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    match cli.command {}
+    match cli.command {
+        Command::List(args) => list::run(args),
+        Command::Doctor(args) => doctor::run(args),
+    }
 }
 
 /// Runs the command line of this process.

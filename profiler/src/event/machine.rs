@@ -45,6 +45,10 @@ impl Machine {
         if cores.len() > 1 { cores } else { Vec::new() }
     }
 
+    pub fn has_pmu(&self, name: &str) -> bool {
+        self.pmus.iter().any(|pmu| pmu.name == name)
+    }
+
     /// Every event that a PMU names, as `pmu/name/`, with its terms.
     pub fn named_events(&self) -> impl Iterator<Item = (String, &str)> {
         self.pmus.iter().flat_map(|pmu| {

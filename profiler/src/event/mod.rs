@@ -3,6 +3,8 @@
 //! `syntax` parses, `resolve` looks the names up in a [`Machine`], and nothing here calls `perf_event_open`.
 
 mod cgroups;
+#[cfg(test)]
+pub mod fixtures;
 mod generic;
 mod machine;
 mod memory;
@@ -11,6 +13,8 @@ mod pmu;
 mod resolve;
 mod syntax;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod tracepoint;
 
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};

@@ -47,18 +47,23 @@ fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+fn open(mut attr: perf_event_attr, pid: i32, cpu: i32, leader: i32, flags: u32) -> Result<OwnedFd, Errno> {
+    // SAFETY: `attr` is a whole attribute structure, and the only memory that the call writes to.
+    let fd = unsafe { perf_event_open(&mut attr, pid, cpu, leader, (flags | abi::PERF_FLAG_FD_CLOEXEC).into()) };
+    let fd = checked(fd).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+    // SAFETY: the call has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub fn open_on_this_thread(attr: &perf_event_attr) -> Result<OwnedFd, Errno> {
+    open(*attr, 0, -1, -1, 0)
+}
+
 impl Kernel for Linux {
     fn open(&self, attr: &perf_event_attr, place: Place) -> Result<OwnedFd, Errno> {
         let raw = |fd: Option<BorrowedFd>| fd.map_or(-1, |fd| fd.as_raw_fd());
-        let flags = abi::PERF_FLAG_FD_CLOEXEC | place.cgroup.map_or(0, |_| abi::PERF_FLAG_PID_CGROUP);
-        let mut attr = *attr;
-        // SAFETY: `attr` is a whole attribute structure that the kernel may write to, and no field of it that the
-        // kernel follows as a pointer is written through.
-        let fd =
-            unsafe { perf_event_open(&mut attr, raw(place.cgroup), place.cpu as i32, raw(place.leader), flags.into()) };
-        let fd = checked(fd).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
-        // SAFETY: the call has just made this descriptor, so nothing else owns it.
-        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+        let flags = place.cgroup.map_or(0, |_| abi::PERF_FLAG_PID_CGROUP);
+        open(*attr, raw(place.cgroup), place.cpu as i32, raw(place.leader), flags)
     }
 
     fn read(&self, event: BorrowedFd) -> io::Result<Option<Reading>> {

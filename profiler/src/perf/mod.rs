@@ -6,9 +6,14 @@
 mod attributes;
 mod counters;
 mod explain;
+#[cfg(test)]
+mod fake;
 mod kernel;
+pub mod probe;
 mod ring;
 mod settle;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::OwnedFd;
 
