@@ -7,6 +7,8 @@ mod event;
 mod output;
 mod perf;
 mod profile;
+mod symbols;
+mod target;
 mod text;
 
 pub use cli::main;

@@ -23,6 +23,9 @@ struct Cli {
 enum Command {
     List(list::Args),
     Doctor(doctor::Args),
+    /// Parses targets' files for the profiler that started it.
+    #[command(name = crate::symbols::WORKER_SUBCOMMAND, hide = true)]
+    SymbolWorker,
 }
 
 /// Marks an error as the user's wrong use of the command line, which exits with status 2.
@@ -34,6 +37,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::SymbolWorker => crate::symbols::run_worker().map(|()| ExitCode::SUCCESS),
     }
 }
 

@@ -1,0 +1,185 @@
+//! The headers of an ELF file as plain values, read with bounded effort.
+//!
+//! This is all of a target's file that the main process looks at to name its code. The rest is the worker's job.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
+use object::read::{ReadCache, ReadCacheOps};
+use object::{LittleEndian as Le, ReadRef, elf};
+
+/// The headers of a real program take a few kilobytes.
+const READ_BUDGET: u64 = 1 << 20;
+/// Long enough for any hash in use, short enough for a file name.
+const LONGEST_BUILD_ID: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+pub struct Headers {
+    pub is_64: bool,
+    pub machine: u16,
+    pub build_id: Option<String>,
+    /// The loadable ones.
+    pub segments: Vec<Segment>,
+    pub sections: Vec<Section>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Segment {
+    pub offset: u64,
+    pub address: u64,
+    pub file_size: u64,
+    pub memory_size: u64,
+    pub align: u64,
+    pub executable: bool,
+    pub writable: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Section {
+    pub name: Box<[u8]>,
+    pub kind: u32,
+    pub link: usize,
+    pub executable: bool,
+    pub addresses: Range<u64>,
+    /// Empty if the section takes no room in the file.
+    pub offsets: Range<u64>,
+}
+
+impl Section {
+    /// The section's part of the whole file's `data`; nothing if it lies outside.
+    pub fn of<'a>(&self, data: &'a [u8]) -> &'a [u8] {
+        data.get(self.offsets.start as usize..self.offsets.end as usize).unwrap_or_default()
+    }
+}
+
+impl Headers {
+    pub fn parse<'a>(data: impl ReadRef<'a>) -> Option<Self> {
+        parse::<elf::FileHeader64<Le>>(data).or_else(|| parse::<elf::FileHeader32<Le>>(data))
+    }
+
+    /// Reads without mapping, so a file that shrinks meanwhile is only an error.
+    pub fn read(file: &File) -> Option<Self> {
+        let cache = ReadCache::new(Positioned { file, position: 0 });
+        Self::parse(Budgeted { cache: &cache, left: &Cell::new(READ_BUDGET) })
+    }
+
+    /// The section called `name`, if it has contents.
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        self.sections.iter().find(|section| *section.name == *name.as_bytes() && !section.offsets.is_empty())
+    }
+
+    /// The file name in a section that links to another file, and the bytes after the name's NUL.
+    pub fn link(&self, file: &File, section: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+        let Range { start, end } = self.section(section)?.offsets;
+        let mut name = vec![0; Some(end - start).filter(|size| *size <= 4096)? as usize];
+        file.read_exact_at(&mut name, start).ok()?;
+        let rest = name.split_off(name.iter().position(|byte| *byte == 0)?);
+        Some((name, rest[1..].to_vec()))
+    }
+}
+
+/// A build id as text, if it has a believable length.
+pub fn hex(id: &[u8]) -> Option<String> {
+    (2..=LONGEST_BUILD_ID).contains(&id.len()).then(|| id.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+fn parse<'a, Elf: FileHeader<Endian = Le>>(data: impl ReadRef<'a>) -> Option<Headers> {
+    let header = Elf::parse(data).ok().filter(|header| header.endian().is_ok())?;
+    let programs = header.program_headers(Le, data).unwrap_or_default();
+    // The loader ignores sections, so a program can run with any rubbish there.
+    let sections = header.section_headers(Le, data).unwrap_or_default();
+    let names = header.shstrndx(Le, data).ok().and_then(|index| sections.get(index as usize)?.data(Le, data).ok());
+
+    // Separate debug files keep their note sections, but not always a segment that points at them.
+    let in_sections = sections.iter().filter_map(|section| section.notes(Le, data).ok()?);
+    let in_segments = programs.iter().filter_map(|program| program.notes(Le, data).ok()?);
+    let build_id = in_sections.chain(in_segments).take(32).find_map(build_id);
+
+    let segment = |program: &Elf::ProgramHeader| Segment {
+        offset: program.p_offset(Le).into(),
+        address: program.p_vaddr(Le).into(),
+        file_size: program.p_filesz(Le).into(),
+        memory_size: program.p_memsz(Le).into(),
+        align: program.p_align(Le).into(),
+        executable: program.p_flags(Le) & elf::PF_X != 0,
+        writable: program.p_flags(Le) & elf::PF_W != 0,
+    };
+    let section = |section: &Elf::SectionHeader| {
+        let span = |start: u64, size: u64| start..start.saturating_add(size);
+        let name = names.and_then(|names| names.get(section.sh_name(Le) as usize..)).unwrap_or_default();
+        Section {
+            name: name.iter().copied().take(32).take_while(|byte| *byte != 0).collect(),
+            kind: section.sh_type(Le),
+            link: section.sh_link(Le) as usize,
+            executable: section.sh_flags(Le).into() & u64::from(elf::SHF_EXECINSTR) != 0,
+            addresses: span(section.sh_addr(Le).into(), section.sh_size(Le).into()),
+            offsets: section.file_range(Le).map_or(0..0, |(start, size)| span(start, size)),
+        }
+    };
+    Some(Headers {
+        is_64: header.is_class_64(),
+        machine: header.e_machine(Le),
+        build_id,
+        segments: programs.iter().filter(|program| program.p_type(Le) == elf::PT_LOAD).take(256).map(segment).collect(),
+        sections: sections.iter().take(usize::from(elf::SHN_LORESERVE)).map(section).collect(),
+    })
+}
+
+fn build_id<Elf: FileHeader<Endian = Le>>(notes: NoteIterator<'_, Elf>) -> Option<String> {
+    let mut notes = notes.map_while(Result::ok).take(64);
+    hex(notes.find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(Le) == elf::NT_GNU_BUILD_ID)?.desc())
+}
+
+/// Reads with `pread`, because other threads share the file's own position.
+struct Positioned<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl ReadCacheOps for Positioned<'_> {
+    fn len(&mut self) -> Result<u64, ()> {
+        self.file.metadata().map(|metadata| metadata.len()).map_err(drop)
+    }
+
+    fn seek(&mut self, position: u64) -> Result<u64, ()> {
+        self.position = position;
+        Ok(position)
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
+        let count = self.file.read_at(buffer, self.position).map_err(drop)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+
+    fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
+        self.file.read_exact_at(buffer, self.position).map_err(drop)?;
+        self.position += buffer.len() as u64;
+        Ok(())
+    }
+}
+
+/// Refuses a read before the cache allocates for it, once the budget is spent.
+#[derive(Clone, Copy)]
+struct Budgeted<'a> {
+    cache: &'a ReadCache<Positioned<'a>>,
+    left: &'a Cell<u64>,
+}
+
+impl<'a> ReadRef<'a> for Budgeted<'a> {
+    fn len(self) -> Result<u64, ()> {
+        self.cache.len()
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        self.left.set(self.left.get().checked_sub(size).ok_or(())?);
+        self.cache.read_bytes_at(offset, size)
+    }
+
+    fn read_bytes_at_until(self, _: Range<u64>, _: u8) -> Result<&'a [u8], ()> {
+        Err(())
+    }
+}

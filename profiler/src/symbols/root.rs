@@ -1,0 +1,115 @@
+//! Opening files as a process sees them, when that process may have laid traps.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+/// File systems whose "regular" files are windows into the host's kernel, and may block or never end.
+const KERNEL_WINDOWS: [u32; 8] = [
+    0x9fa0,      // proc
+    0x6265_6572, // sysfs
+    0x6462_6720, // debugfs
+    0x7472_6163, // tracefs
+    0x7363_6673, // securityfs
+    0x0027_e0eb, // cgroup
+    0x6367_7270, // cgroup2
+    0xcafe_4a11, // bpf
+];
+
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+/// A process's root directory. It stays usable after the process has gone.
+#[derive(Debug)]
+pub struct Root {
+    /// `None` stands for our own root.
+    directory: Option<OwnedFd>,
+    /// Mounts below a root vanish with the last process of their namespace, and perf maps live in this one. Holding
+    /// the namespace instead would keep all its volumes busy.
+    tmp: Option<OwnedFd>,
+}
+
+impl Root {
+    pub fn of_process(pid: u32) -> io::Result<Self> {
+        Self::at(Path::new(&format!("/proc/{pid}/root")))
+    }
+
+    /// The profiler's own root.
+    pub fn host() -> Self {
+        Self { directory: None, tmp: None }
+    }
+
+    /// A trusted `directory`, taken as the root of what lies in it.
+    pub fn at(directory: &Path) -> io::Result<Self> {
+        let directory = fs::open(directory, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+        let tmp = resolve(&directory, Path::new("tmp")).ok();
+        Ok(Self { directory: Some(directory), tmp })
+    }
+
+    /// Opens a regular file for reading. Links and `..` stay inside the root, and nothing else is ever opened.
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        let handle = match (&self.directory, &self.tmp, path.strip_prefix("/tmp")) {
+            (None, ..) => resolve(fs::open("/", HANDLE, Mode::empty())?, path)?,
+            (Some(root), Some(tmp), Ok(rest)) => resolve(root, path).or_else(|_| resolve(tmp, rest))?,
+            (Some(root), ..) => resolve(root, path)?,
+        };
+        open_regular(&handle)
+    }
+}
+
+/// Finds `path` without opening it.
+fn resolve(root: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+    let attempt =
+        || fs::openat2(&root, path, HANDLE, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+    // The kernel gives up on `..` whenever anything on the host was renamed or mounted meanwhile.
+    let settled = std::iter::repeat_with(attempt).take(16).find(|result| !matches!(result, Err(Errno::AGAIN)));
+    Ok(settled.unwrap_or(Err(Errno::AGAIN))?)
+}
+
+fn open_regular(handle: &OwnedFd) -> io::Result<File> {
+    let regular = FileType::from_raw_mode(fs::fstat(handle)?.st_mode) == FileType::RegularFile;
+    if !regular || KERNEL_WINDOWS.contains(&(fs::fstatfs(handle)?.f_type as u32)) {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
+    }
+    // Going through the handle leaves no moment to swap the file. Without NONBLOCK, a lease on it would stall us.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    Ok(fs::open(format!("/proc/self/fd/{}", handle.as_raw_fd()), flags, Mode::empty())?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_stay_inside() {
+        let outside = tempfile::tempdir().unwrap();
+        let inside = outside.path().join("root");
+        std::fs::create_dir(&inside).unwrap();
+        std::fs::write(outside.path().join("file"), "host").unwrap();
+        std::fs::write(inside.join("file"), "container").unwrap();
+        symlink("../../file", inside.join("up")).unwrap();
+        symlink(outside.path().join("file"), inside.join("absolute")).unwrap();
+        let root = Root::at(&inside).unwrap();
+        for path in ["/file", "../file", "/up"] {
+            assert_eq!(io::read_to_string(root.open(Path::new(path)).unwrap()).unwrap(), "container");
+        }
+        assert_eq!(root.open(Path::new("/absolute")).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+
+    #[test]
+    fn opens_nothing_but_regular_files() {
+        let directory = tempfile::tempdir().unwrap();
+        let fifo = directory.path().join("fifo");
+        fs::mknodat(fs::CWD, &fifo, FileType::Fifo, Mode::RWXU, 0).unwrap();
+        let root = Root::of_process(std::process::id()).unwrap();
+        for path in [&fifo, directory.path(), Path::new("/dev/zero"), Path::new("/proc/self/status")] {
+            assert_eq!(root.open(path).unwrap_err().kind(), io::ErrorKind::InvalidInput, "{path:?}");
+        }
+        assert!(root.open(Path::new("/proc/self/exe")).is_err(), "a magic link was followed");
+    }
+}

@@ -1,0 +1,167 @@
+//! The child process that parses targets' files, as its parent sees it.
+//!
+//! The parsers map files that a container can truncate, and inflate sections of any size. In a child, the worst that
+//! a file can do is to cost its own names.
+
+mod child;
+mod sandbox;
+mod wire;
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use child::serve;
+pub use wire::{Answer, Question};
+use wire::{Load, Reply, Request};
+
+use super::image::Sources;
+
+/// The hidden subcommand that runs [`serve`].
+pub const SUBCOMMAND: &str = "symbol-worker";
+
+/// For one question. Each miss halves it for a while, so that many slow files cannot add up to a hang.
+const DEADLINE: Duration = Duration::from_secs(20);
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
+const MISSES_FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the process that reads symbols did not start ({0})")]
+    Start(String),
+    #[error("reading took more than {} s", .0.as_secs())]
+    Slow(Duration),
+    #[error("it is damaged, or needs more than {} MiB to read", sandbox::MEMORY_LIMIT >> 20)]
+    Crashed,
+    #[error("it was cut short while being read")]
+    Truncated,
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Starts the child when there is a question, and again after it has ended.
+#[derive(Default)]
+pub struct Worker {
+    running: Option<Running>,
+    /// The shortened deadline, and when it was last missed.
+    missed: Option<(Duration, Instant)>,
+}
+
+struct Running {
+    child: Child,
+    socket: UnixStream,
+    loaded: HashSet<u64>,
+}
+
+impl Worker {
+    /// Asks about the file numbered `id`. `sources` is called if the child does not hold that file.
+    pub fn ask(
+        &mut self,
+        id: u64,
+        mut sources: impl FnMut() -> io::Result<Sources>,
+        question: Question,
+    ) -> Result<Answer, Failure> {
+        let recent = self.missed.filter(|(_, when)| when.elapsed() < MISSES_FORGIVEN_AFTER);
+        let deadline = recent.map_or(DEADLINE, |(deadline, _)| deadline);
+        loop {
+            let fresh = self.running.is_none();
+            let mut running = self.running.take().map_or_else(Running::start, Ok)?;
+            let sources = if running.loaded.contains(&id) { Ok(None) } else { sources().map(Some) };
+            let sources = sources.map_err(|error| Failure::Start(error.to_string()))?;
+            match running.exchange(id, sources, question.clone(), deadline) {
+                Ok(Reply { answer, dropped }) => {
+                    running.loaded.insert(id);
+                    running.loaded.retain(|id| !dropped.contains(id));
+                    self.running = Some(running);
+                    return answer.map_err(Failure::Refused);
+                }
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    self.missed = Some(((deadline / 2).max(SHORTEST_DEADLINE), Instant::now()));
+                    return Err(Failure::Slow(deadline));
+                }
+                // It may have left for idleness just now, or have been filled up by other files.
+                Err(_) if !fresh => {}
+                Err(_) if running.end() == Some(libc::SIGBUS) => return Err(Failure::Truncated),
+                Err(_) => return Err(Failure::Crashed),
+            }
+        }
+    }
+
+    /// Makes the child let go of a file, which may be all that keeps a deleted image on the disk.
+    pub fn forget(&mut self, id: u64) {
+        if let Some(running) = &mut self.running
+            && running.loaded.remove(&id)
+            && (running.loaded.is_empty() || running.exchange(id, None, Question::Forget, DEADLINE).is_err())
+        {
+            self.running = None;
+        }
+    }
+
+    /// Collects a child that has left for idleness.
+    pub fn reap(&mut self) {
+        self.running.take_if(|running| !matches!(running.child.try_wait(), Ok(None)));
+    }
+}
+
+impl Running {
+    fn start() -> Result<Self, Failure> {
+        let spawn = || -> io::Result<(Self, Result<(), String>)> {
+            let (socket, theirs) = UnixStream::pair()?;
+            // Its own process group keeps Ctrl-C from it: that is the moment when the names are needed.
+            let child = Command::new("/proc/self/exe")
+                .arg0("profiler")
+                .arg(SUBCOMMAND)
+                .env_clear()
+                .current_dir("/")
+                .process_group(0)
+                .stdin(Stdio::piped())
+                .stdout(OwnedFd::from(theirs))
+                .stderr(Stdio::null())
+                .spawn()?;
+            let running = Self { child, socket, loaded: HashSet::new() };
+            let (confined, _) = wire::receive(&running.socket, Instant::now() + DEADLINE)?;
+            Ok((running, confined))
+        };
+        let (running, confined) = spawn().map_err(|error| Failure::Start(error.to_string()))?;
+        confined.map(|()| running).map_err(Failure::Start)
+    }
+
+    fn exchange(&self, id: u64, sources: Option<Sources>, question: Question, limit: Duration) -> io::Result<Reply> {
+        let (plan, files) = sources.map(|sources| (sources.plan, sources.files)).unzip();
+        let files = files.unwrap_or_default();
+        let load = plan.map(|plan| Load { plan, present: files.each_ref().map(Option::is_some) });
+        let descriptors: Vec<_> = files.iter().flatten().map(AsFd::as_fd).collect();
+        self.socket.set_write_timeout(Some(limit))?;
+        wire::send(&self.socket, &Request { id, load, question }, &descriptors)?;
+        Ok(wire::receive(&self.socket, Instant::now() + limit)?.0)
+    }
+
+    /// Ends the child, and gives the signal of which it died.
+    fn end(&mut self) -> Option<i32> {
+        self.child.kill().ok()?;
+        self.child.wait().ok()?.signal()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// In unit tests `/proc/self/exe` is the test program, which this turns into a worker before its `main` runs.
+#[cfg(test)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BECOME_WORKER: extern "C" fn() = {
+    extern "C" fn enter() {
+        if std::env::args_os().nth(1).is_some_and(|argument| argument == SUBCOMMAND) {
+            std::process::exit(i32::from(serve().is_err()));
+        }
+    }
+    enter
+};
