@@ -1,0 +1,95 @@
+//! What people call a cgroup: its container, pod or systemd unit.
+//!
+//! The path says which it is ([`path`]), and files that the runtimes keep say the rest ([`state`], [`bundles`]). No
+//! runtime's socket is used: access to one is control of the host.
+
+mod bundles;
+mod host;
+mod path;
+mod search;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use self::bundles::Bundles;
+use self::host::Host;
+use self::path::Kind;
+use crate::profile::Container;
+
+const MOST_REMEMBERED: usize = 8192;
+/// A runtime makes the cgroup before it writes its state, so a new cgroup is soon looked up again. The wait doubles
+/// up to a limit, at which renamed containers and reused paths are still noticed.
+const FIRST_WAIT: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// Looks cgroups up, and remembers the answers.
+pub struct Names {
+    host: Host,
+    bundles: Bundles,
+    known: HashMap<String, Known>,
+}
+
+struct Known {
+    container: Option<Container>,
+    checked: Instant,
+    wait: Duration,
+}
+
+impl Default for Names {
+    fn default() -> Self {
+        Self::on(Host::new())
+    }
+}
+
+impl Names {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn on(host: Host) -> Self {
+        Self { host, bundles: Bundles::default(), known: HashMap::new() }
+    }
+
+    /// The container that `cgroup_path` is, or lies in.
+    pub fn of(&mut self, cgroup_path: &str) -> Option<Container> {
+        if let Some(known) = self.known.get(cgroup_path).filter(|known| known.checked.elapsed() < known.wait) {
+            return known.container.clone();
+        }
+        let found = self.look_up(cgroup_path).map(|(_, container)| container);
+        let before = self.known.remove(cgroup_path);
+        let wait = before.as_ref().map_or(FIRST_WAIT, |known| (known.wait * 2).min(LONGEST_WAIT));
+        // The state goes when the container does, which may be before its last figures are reported.
+        let detail =
+            |it: &Option<Container>| it.as_ref().map(|it| (it.id.is_some(), it.name.is_some(), it.pod.is_some()));
+        let before = before.and_then(|known| known.container);
+        let container = if detail(&found) >= detail(&before) { found } else { before };
+        if self.known.len() >= MOST_REMEMBERED {
+            let mut times: Vec<Instant> = self.known.values().map(|known| known.checked).collect();
+            let median = *times.select_nth_unstable(MOST_REMEMBERED / 2).1;
+            self.known.retain(|_, known| known.checked > median);
+        }
+        self.known
+            .insert(cgroup_path.to_owned(), Known { container: container.clone(), checked: Instant::now(), wait });
+        container
+    }
+
+    /// The owner of `cgroup`, and the part of the path that is the owner's topmost cgroup.
+    fn look_up<'a>(&mut self, cgroup: &'a str) -> Option<(&'a str, Container)> {
+        let owner = path::owner(cgroup);
+        if !matches!(owner, Some((_, Kind::Container { .. })))
+            && let Some(found) = self.bundles.holding(&self.host, cgroup)
+        {
+            return Some(found);
+        }
+        let (top, kind) = owner?;
+        Some((top, state::describe(&self.host, cgroup, kind)))
+    }
+}
+
+/// The cgroup of the one container, pod or unit that `name_or_id` means, among `all_cgroup_paths`.
+pub fn find(name_or_id: &str, all_cgroup_paths: &[String]) -> anyhow::Result<String> {
+    search::find(&mut Names::new(), name_or_id, all_cgroup_paths)
+}

@@ -1,0 +1,89 @@
+//! What a cgroup's path alone says about its owner, under the cgroupfs and the systemd driver.
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind<'a> {
+    /// Under cgroupfs the path often leaves the runtime open.
+    Container {
+        runtime: Option<&'static str>,
+        id: &'a str,
+    },
+    Pod {
+        uid: String,
+    },
+    Unit {
+        name: &'a str,
+    },
+}
+
+/// What comes before the id, and the runtime that puts it there.
+const PREFIXES: [(&str, &str); 6] = [
+    ("docker-", "docker"),
+    ("cri-containerd-", "containerd"),
+    ("nerdctl-", "containerd"),
+    ("crio-", "cri-o"),
+    ("libpod-", "podman"),
+    ("libpod-payload-", "podman"),
+];
+
+/// Each component of `path`, after the part of the path that ends with it.
+pub fn components(path: &str) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+    let ending = move |name: &str| &path[..name.as_ptr().addr() - path.as_ptr().addr() + name.len()];
+    path.split('/').filter(|name| !name.is_empty()).map(move |name| (ending(name), name))
+}
+
+/// The owner of `path`, and its topmost cgroup.
+///
+/// The outermost container counts, because a container chooses the names below its own and could pose as another.
+pub fn owner(path: &str) -> Option<(&str, Kind<'_>)> {
+    let container = components(path).find_map(|(top, name)| Some((top, container(top, name)?)));
+    let unit = || components(path).rev().find(|(_, name)| name.ends_with(".service") || name.ends_with(".scope"));
+    container
+        .or_else(|| pod(path).map(|(top, uid)| (top, Kind::Pod { uid })))
+        // systemd puts an underscore before a name that could be taken for one of the kernel's files.
+        .or_else(|| unit().map(|(top, name)| (top, Kind::Unit { name: name.strip_prefix('_').unwrap_or(name) })))
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn container<'a>(top: &str, name: &'a str) -> Option<Kind<'a>> {
+    let name = name.strip_suffix(".scope").unwrap_or(name);
+    let (before, id) = name.split_at_checked(name.len().checked_sub(64)?).filter(|(_, id)| is_id(id))?;
+    let runtime = match before {
+        "" => top.ends_with(&format!("/docker/{id}")).then_some("docker"),
+        // A runtime on cgroupfs takes systemd's `slice:prefix:id` literally.
+        _ => {
+            let prefix = before.split_once(':').map_or(before, |(_, prefix)| prefix).replace(':', "-");
+            Some(PREFIXES.iter().find(|(known, _)| *known == prefix)?.1)
+        }
+    };
+    Some(Kind::Container { runtime, id })
+}
+
+/// The cgroup and UID of the pod in which `path` lies.
+pub fn pod(path: &str) -> Option<(&str, String)> {
+    components(path).find_map(|(top, name)| {
+        let uid = match name.split_once(".slice") {
+            Some((slice, _)) => slice.rsplit_once("-pod")?.1,
+            None => name.strip_prefix("pod")?,
+        };
+        // A static pod's UID is a hash without dashes.
+        let valid = uid.len() >= 32 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b'-' | b'_'));
+        (valid && top.contains("kubepods")).then(|| (top, uid.replace('_', "-")))
+    })
+}
+
+/// The user whose session holds `path`, and whose rootless runtimes may therefore speak for it.
+pub fn user(path: &str) -> Option<u32> {
+    path.strip_prefix("/user.slice/user-")?.split_once(".slice/")?.0.parse().ok()
+}
+
+/// The path for which an OCI `cgroupsPath` stands. For systemd it has the form `slice:prefix:name`.
+pub fn from_oci(setting: &str) -> String {
+    let [slice, prefix, name] = setting.split(':').collect::<Vec<_>>()[..] else { return setting.to_owned() };
+    let stem = slice.strip_suffix(".slice").unwrap_or("system");
+    // `a-b.slice` lies in `a.slice`, and `-.slice` is the root.
+    let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]).filter(|_| stem != "-");
+    ends.map(|end| format!("/{}.slice", &stem[..end])).chain([format!("/{prefix}-{name}.scope")]).collect()
+}
