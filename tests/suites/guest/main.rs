@@ -1,3 +1,5 @@
 //! Tests that watch or change the whole machine (`-a`, sysctls, CPU hotplug), and so run only in the guests.
 
 profiler_tests::guests_only!();
+
+mod machine;

@@ -1,3 +1,5 @@
 //! Tests on the test PMU, a kernel module that only the x86-64 guests load.
 
 profiler_tests::guests_only!();
+
+mod module;
