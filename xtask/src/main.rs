@@ -1,3 +1,43 @@
-//! Project tasks.
+//! Project tasks: `cargo xtask --help` lists them.
 
-fn main() {}
+mod arch;
+mod cargo;
+mod digest;
+mod ebpf;
+mod files;
+mod install;
+mod lint;
+mod process;
+mod run;
+mod test;
+mod tools;
+mod vm;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Builds, runs and tests profiler.
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Build profiler, then run it with the rights it needs, here or in a guest
+    Run(run::Args),
+    /// Install missing tools, lint, and run every test, here and in the guests
+    Test(test::Args),
+    /// Rebuild the checked-in eBPF objects
+    Ebpf(ebpf::Args),
+}
+
+fn main() -> ExitCode {
+    let succeeded = |()| ExitCode::SUCCESS;
+    let outcome = match Task::parse() {
+        Task::Run(args) => run::main(&args),
+        Task::Test(args) => test::main(&args).map(succeeded),
+        Task::Ebpf(args) => ebpf::main(&args).map(succeeded),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,1 @@
+../../profiler/build/digest.rs

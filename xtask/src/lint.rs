@@ -1,0 +1,38 @@
+//! Formatting and lints, for every language in the checkout. Any finding is a failure.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::arch::Arch;
+use crate::process::Checked;
+use crate::{cargo, ebpf, files, tools};
+
+pub fn all() -> Result<()> {
+    for manifest in ["Cargo.toml", "profiler-ebpf/Cargo.toml"] {
+        cargo::command().args(["fmt", "--all", "--check", "--manifest-path", manifest]).run()?;
+    }
+    let c_options = ["--quiet", "--error-exitcode=1", "--enable=warning,portability,performance", "--inline-suppr"];
+    linter("cppcheck", &["*.c"])?.args(c_options).arg("-D__x86_64__").run()?;
+    linter("shellcheck", &["*.sh", ".ci/run"])?.run()?;
+    linter("actionlint", &[".github/workflows/*"])?.run()?;
+
+    let deny = ["--", "--deny", "warnings"];
+    // --all-targets alone leaves out the suites that plain `cargo test` does not run.
+    cargo::command().args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "*"]).args(deny).run()?;
+    for arch in Arch::ALL {
+        ebpf::cargo("clippy", arch)?.args(deny).run()?;
+    }
+    ebpf::cargo("clippy", Arch::HOST)?.arg("--all-features").args(deny).run()
+}
+
+/// A command that runs `program` on the checkout's files that match `patterns`.
+fn linter(program: &str, patterns: &[&str]) -> Result<Command> {
+    let mut git = Command::new("git");
+    git.current_dir(files::checkout()).args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
+    let listed = git.args(patterns).text()?;
+    let mut command = Command::new(program);
+    command.current_dir(files::checkout()).env("PATH", tools::path());
+    command.args(listed.split_terminator('\0').filter(|file| files::checkout().join(file).exists()));
+    Ok(command)
+}

@@ -1,0 +1,165 @@
+//! `cargo xtask test`: every check, in every place. A failed step does not stop the later ones.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::arch::Arch;
+use crate::cargo::{self, Built};
+use crate::process::{Checked, as_root, quote};
+use crate::vm::{Guest, Machine};
+use crate::{ebpf, files, install, lint, tools};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these steps
+    #[arg(long, value_name = "STEP", value_delimiter = ',', ignore_case = true)]
+    only: Vec<Step>,
+    /// Run only these end-to-end suites
+    #[arg(long, value_delimiter = ',', value_parser = SUITES)]
+    suite: Vec<String>,
+    /// Stop a guest after this long, and show its console
+    #[arg(long, value_name = "SECONDS", default_value_t = 1500)]
+    timeout: u64,
+    /// Run only the tests whose names contain one of these
+    filter: Vec<String>,
+}
+
+const SUITES: [&str; 5] = ["portable", "host", "guest", "test_pmu", "arm_pmu"];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Step {
+    /// Formatting and lints
+    Lint,
+    /// Unit tests
+    Unit,
+    /// The suites portable and host, on this machine
+    Host,
+    /// The suites portable, guest and test_pmu
+    #[value(name = "x86_64-6.1")]
+    OldX86,
+    /// The suites portable, guest and test_pmu
+    #[value(name = "x86_64-6.12")]
+    NewX86,
+    /// The suites portable and guest in x86_64-6.1, with perf_event on cgroup v1
+    CgroupV1,
+    /// The suites portable, guest and arm_pmu
+    #[value(name = "arm64-6.12")]
+    Arm,
+    /// `cargo install --git` and `cargo package`
+    Install,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    tools::install_all()?;
+    // A run of chosen steps is for quick turns while editing.
+    if args.only.is_empty() { ebpf::rebuild(&Arch::ALL) } else { ebpf::refresh() }?;
+
+    let mut summary = String::new();
+    let mut failures = 0;
+    for &step in Step::value_variants().iter().filter(|&&step| args.wants(step)) {
+        let name = step.to_possible_value().context("a step with no name")?.get_name().to_owned();
+        eprintln!("\n=== {name}");
+        let start = Instant::now();
+        let outcome = args.run(step).inspect_err(|error| eprintln!("error: {error:#}"));
+        failures += usize::from(outcome.is_err());
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        summary += &format!("{name:<12} {verdict:<6} {:>5} s\n", start.elapsed().as_secs());
+    }
+    eprint!("\n{summary}");
+    ensure!(failures == 0, "{failures} of the steps failed; `cargo xtask test --only STEP [FILTER]` repeats one");
+    Ok(())
+}
+
+impl Args {
+    fn wants(&self, step: Step) -> bool {
+        match step {
+            _ if !self.only.is_empty() => self.only.contains(&step),
+            Step::Lint | Step::Install => self.filter.is_empty() && self.suite.is_empty(),
+            Step::Unit => self.suite.is_empty(),
+            _ => true,
+        }
+    }
+
+    fn run(&self, step: Step) -> Result<()> {
+        match step {
+            Step::Lint => lint::all(),
+            Step::Unit => {
+                let mut test = cargo::command();
+                test.args(["test", "--locked", "--no-fail-fast", "--workspace", "--exclude", "profiler-tests", "--"]);
+                test.args(&self.filter).run_as_is()
+            }
+            Step::Host => self.on_host(),
+            Step::OldX86 => self.in_guest(&Guest::X86_6_1, &["portable", "guest", "test_pmu"], |_| {}),
+            Step::NewX86 => self.in_guest(&Guest::X86_6_12, &["portable", "guest", "test_pmu"], |_| {}),
+            Step::CgroupV1 => self.in_guest(&Guest::X86_6_1, &["portable", "guest"], |guest| guest.cgroup_v1 = true),
+            Step::Arm => {
+                let quick = |guest: &mut Machine| guest.count_instructions = false;
+                let general = self.in_guest(&Guest::ARM_6_12, &["portable", "guest"], quick);
+                let pmu = self.in_guest(&Guest::ARM_6_12, &["arm_pmu"], |_| {});
+                general.and(pmu)
+            }
+            Step::Install => installed(),
+        }
+    }
+
+    fn chosen<'a>(&self, suites: &[&'a str]) -> Vec<&'a str> {
+        suites.iter().copied().filter(|suite| self.suite.is_empty() || self.suite.iter().any(|s| s == suite)).collect()
+    }
+
+    fn on_host(&self) -> Result<()> {
+        let suites = self.chosen(&["portable", "host"]);
+        let built = build(Arch::HOST, &suites)?;
+        let profiler = built.executable("profiler")?;
+        let outcomes: Vec<_> =
+            suites.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)).collect();
+        outcomes.into_iter().collect()
+    }
+
+    fn in_guest(&self, guest: &Guest, suites: &[&str], set_up: impl Fn(&mut Machine)) -> Result<()> {
+        let suites = self.chosen(suites);
+        if suites.is_empty() {
+            return Ok(());
+        }
+        let built = build(guest.arch(), &suites)?;
+        let mut machine = Machine::new(guest)?;
+        machine.timeout = Duration::from_secs(self.timeout);
+        set_up(&mut machine);
+        machine.image.add_as(built.executable("profiler")?, Path::new("/bin/profiler"))?;
+        for workload in files::below(built.workloads.as_deref().context("cargo did not build the workloads")?)? {
+            machine.image.add(&workload)?;
+        }
+        let filter: Vec<_> = self.filter.iter().map(quote).collect();
+        let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
+        for suite in suites {
+            machine.image.add_as(built.executable(suite)?, &Path::new("/suites").join(suite))?;
+            script +=
+                &format!("echo suite {suite}\n/suites/{suite} --test-threads=1 {} || status=1\n", filter.join(" "));
+        }
+        ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed in guest {}", guest.name());
+        Ok(())
+    }
+}
+
+/// Builds `profiler` and these suites. Naming the whole workspace keeps the dependencies' features, and so their
+/// builds, the same for every step.
+fn build(arch: Arch, suites: &[&str]) -> Result<Built> {
+    let mut build = cargo::build_for(arch)?;
+    Built::by(build.args(["--workspace", "--bin", "profiler"]).args(suites.iter().flat_map(|suite| ["--test", suite])))
+}
+
+fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String]) -> Result<()> {
+    let mut command = as_root(suite, &[("PATH", tools::path()), ("PROFILER_BIN", profiler.into())]);
+    command.current_dir(files::checkout().join("tests")).arg("--test-threads=1").args(arguments).run_as_is()
+}
+
+/// Checks that each way to install gives a binary that profiles outside the checkout.
+fn installed() -> Result<()> {
+    let built = build(Arch::HOST, &["portable"])?;
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let binaries =
+        [install::from_git(&folder.path().join("git"))?, install::from_package(&folder.path().join("crate"))?];
+    binaries.iter().try_for_each(|binary| run_on_host(built.executable("portable")?, binary, &["standalone::".into()]))
+}

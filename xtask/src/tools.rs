@@ -1,0 +1,151 @@
+//! The programs that the tasks and tests need, and installing those that are missing.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{Checked, as_root, search_path, which};
+use crate::{cargo, files};
+
+/// Debian packages that `cargo xtask test` needs beside [`EBPF`], [`GUESTS`] and [`CROSS`].
+const DEBIAN: &[&str] = &[
+    "bpftool",
+    "bpftrace",
+    "busybox-static",
+    "cppcheck",
+    "crun",
+    "git",
+    "libbpf-tools",
+    "linux-perf",
+    "lld",
+    "nginx-light",
+    "prometheus",
+    "redis-server",
+    "redis-tools",
+    "shellcheck",
+    "tmux",
+    "wrk",
+];
+
+/// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.
+const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("go-nocgo", "go")];
+
+/// Debian packages for building the eBPF objects.
+pub const EBPF: &[&str] = &["llvm"];
+
+/// Debian packages for making and booting guests. The kernels' headers ask for gcc-12, and their objtool for libelf.
+pub const GUESTS: &[&str] =
+    &["binutils", "cpio", "gcc-12", "libelf1", "make", "qemu-system-arm", "qemu-system-x86", "xz-utils"];
+
+/// Debian packages for building for arm64.
+pub const CROSS: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];
+
+/// The last version that links with rustc's own LLVM.
+const BPF_LINKER: &str = "0.10.3";
+
+/// Installs everything that `cargo xtask test` needs and the machine lacks.
+pub fn install_all() -> Result<()> {
+    debian(&[DEBIAN, EBPF, GUESTS, CROSS].concat())?;
+    for (package, program) in CONDA {
+        if which(program).is_none() && !conda_prefix(package).join("bin").join(program).exists() {
+            conda(&conda_prefix(package), &[package])?;
+        }
+    }
+    for (component, subcommand) in [("rustfmt", "fmt"), ("clippy", "clippy")] {
+        if cargo::command().args([subcommand, "--version"]).text().is_err() {
+            eprintln!("installing {component} with rustup");
+            Command::new("rustup").args(["component", "add", component]).run()?;
+        }
+    }
+    Ok(())
+}
+
+/// `PATH`, followed by the folders of the tools in the cache and of the system's servers.
+pub fn path() -> OsString {
+    let cached = CONDA.iter().map(|(package, _)| conda_prefix(package).join("bin"));
+    let folders = search_path().into_iter().chain(cached).chain(["/usr/sbin".into()]);
+    env::join_paths(folders).unwrap_or_default()
+}
+
+/// Installs those of these Debian packages that are missing.
+pub fn debian(packages: &[&str]) -> Result<()> {
+    let listed = Command::new("dpkg-query").args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]).text();
+    let Ok(listed) = listed else {
+        eprintln!("this is not Debian; going on as if the equals of these are installed: {}", packages.join(" "));
+        return Ok(());
+    };
+    let installed: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed.contains(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("installing with apt-get: {}", missing.join(" "));
+    let apt = || {
+        let mut command = as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".into())]);
+        command.args(["-qq", "-o", "DPkg::Lock::Timeout=300"]).stdin(Stdio::null());
+        command
+    };
+    update_lists(apt());
+    apt().args(["install", "--no-install-recommends"]).args(missing).run()
+}
+
+/// Runs `apt-get update`. It fails if any one source is broken, though the rest may have all that we need.
+pub fn update_lists(mut apt: Command) {
+    if let Err(error) = apt.arg("update").run() {
+        eprintln!("warning: {error:#}; going on with the sources that answered");
+    }
+}
+
+fn conda_prefix(package: &str) -> PathBuf {
+    files::cache().join("conda").join(package)
+}
+
+fn conda(prefix: &Path, arguments: &[&str]) -> Result<()> {
+    let wanted = arguments[0];
+    let installer = ["micromamba", "mamba", "conda"].into_iter().find(|program| which(program).is_some());
+    let installer = installer.with_context(|| {
+        format!("{wanted} is missing; install it, or install micromamba so that it can be taken from conda-forge")
+    })?;
+    eprintln!("installing {wanted} from conda-forge into {}", prefix.display());
+    let _lock = files::lock_cache()?;
+    let options = ["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
+    Command::new(installer).args(options).arg(prefix).args(arguments).run()
+}
+
+/// The linker for the BPF target.
+pub fn bpf_linker() -> Result<PathBuf> {
+    let root = files::cache().join("tools");
+    let linker = root.join("bin/bpf-linker");
+    if !linker.exists() {
+        eprintln!("installing bpf-linker {BPF_LINKER} into {}", root.display());
+        let arguments = ["install", "bpf-linker", "--locked", "--version", BPF_LINKER, "--root"];
+        cargo::command().args(arguments).arg(root).run()?;
+    }
+    Ok(linker)
+}
+
+/// The source of Rust's standard library, at exactly rustc's version.
+pub fn rust_source() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let version = Command::new("rustc").arg("--version").text()?;
+    let version = version.split(' ').nth(1).context("rustc gave no version")?;
+    let prefix = files::cache().join(format!("rust-src-{version}"));
+    let candidates = [cargo::sysroot()?.join(LIBRARY), prefix.join(LIBRARY)];
+    let find = || candidates.iter().find(|library| library.join("Cargo.lock").exists()).cloned();
+    if find().is_none() {
+        eprintln!("installing rust-src with rustup");
+        if Command::new("rustup").args(["component", "add", "rust-src"]).run().is_err() {
+            conda(&prefix, &[&format!("rust-src={version}"), "--no-deps"])?;
+        }
+    }
+    find().context("rust-src was installed, but the library's source is not where it should be")
+}
+
+/// Fails unless the host is one that the guests' cross tools exist for.
+pub fn require_x86_host() -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "guests and cross builds need an x86-64 host");
+    Ok(())
+}

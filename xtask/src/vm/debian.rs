@@ -1,0 +1,70 @@
+//! Debian packages of any architecture, unpacked into the cache and never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::arch::Arch;
+use crate::process::Checked;
+use crate::{files, tools};
+
+/// The folder `name` in the cache, which holds the files of `packages` and of the kernel packages that they need.
+pub fn unpacked(name: &str, arch: Arch, packages: &[String]) -> Result<PathBuf> {
+    let guests = files::cache().join("guests");
+    let folder = guests.join(name);
+    if folder.exists() {
+        return Ok(folder);
+    }
+    let _lock = files::lock_cache()?;
+    if !folder.exists() {
+        eprintln!("downloading {} ({}) into {}", packages.join(" "), arch.debian(), folder.display());
+        let work = guests.join("partial");
+        files::clear_dir(&work)?;
+        download(&work, arch, packages).context("cannot fetch the guest's packages; apt needs Debian 12's sources")?;
+        fs::rename(work.join("root"), &folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        files::clear_dir(&work)?;
+    }
+    Ok(folder)
+}
+
+fn download(work: &Path, arch: Arch, packages: &[String]) -> Result<()> {
+    // With lists of its own, apt needs neither root nor multiarch.
+    files::create_dir(&work.join("lists/partial"))?;
+    let apt = |program| {
+        let mut command = Command::new(program);
+        command.current_dir(work).arg("-q=2");
+        let (work, arch) = (work.display(), arch.debian());
+        command.args([format!("-oDir::State::Lists={work}/lists"), format!("-oDir::Cache={work}")]);
+        command.args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")]);
+        command.args(["-oDir::State::Status=/dev/null", "-oAPT::Sandbox::User=root"]);
+        command.arg(format!("-oDir::Cache::pkgcache={work}/packages.bin"));
+        command
+    };
+    tools::update_lists(apt("apt-get"));
+
+    // Revisions leave the archive, so the meta-packages say which to take.
+    let mut wanted = packages.to_vec();
+    let mut next = 0;
+    while let Some(package) = wanted.get(next) {
+        for dependency in kernel_dependencies(&apt("apt-cache").args(["depends", package]).text()?) {
+            if !wanted.iter().any(|known| known == dependency) {
+                wanted.push(dependency.to_owned());
+            }
+        }
+        next += 1;
+    }
+    apt("apt-get").arg("download").args(wanted).run()?;
+    for file in files::below(work)?.iter().filter(|file| file.extension().is_some_and(|ending| ending == "deb")) {
+        Command::new("dpkg-deb").arg("--extract").arg(file).arg(work.join("root")).run()?;
+    }
+    Ok(())
+}
+
+/// The parts of a kernel among the dependencies that `apt-cache depends` lists.
+fn kernel_dependencies(listing: &str) -> impl Iterator<Item = &str> {
+    let is_part = |name: &&str| ["linux-image-", "linux-headers-", "linux-kbuild-"].iter().any(|p| name.starts_with(p));
+    let names = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+    names.filter(is_part).filter(|name| !name.ends_with("-unsigned"))
+}

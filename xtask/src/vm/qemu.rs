@@ -1,0 +1,113 @@
+//! Starting QEMU, passing on the guest's output, and finding out whether KVM works.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Machine;
+use crate::arch::Arch;
+use crate::files;
+
+/// With a KVM that works, a kernel boots in about a second.
+const KVM_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Boots the machine and waits until it powers off.
+pub fn boot(machine: &Machine) -> Result<()> {
+    let arch = machine.guest.arch();
+    let kvm = arch == Arch::X86_64 && kvm_works(machine)?;
+    let mut options = format!("profiler.guest={}", machine.guest.name());
+    if machine.cgroup_v1 {
+        options += " profiler.cgroup=v1";
+    }
+    let mut qemu = command(machine, kvm, &options);
+    qemu.args(["-initrd", "initramfs", "-device", "virtio-serial-pci"]);
+    for port in ["stdout", "stderr", "result"] {
+        files::update(&machine.file(port), "")?;
+        qemu.args(["-chardev", &format!("file,id={port},path={port}")]);
+        qemu.args(["-device", &format!("virtserialport,chardev={port},name={port}")]);
+    }
+    let (mut stdout, mut stderr) = (File::open(machine.file("stdout"))?, File::open(machine.file("stderr"))?);
+    supervise(&mut qemu, machine.timeout, || {
+        // Whether or not anyone still reads, the guest runs to its end.
+        let _ = io::copy(&mut stdout, &mut io::stdout()).and_then(|_| io::stdout().flush());
+        let _ = io::copy(&mut stderr, &mut io::stderr());
+    })
+}
+
+fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Command {
+    let arch = machine.guest.arch();
+    let mut qemu = Command::new(format!("qemu-system-{}", arch.name()));
+    qemu.current_dir(&machine.folder).stdin(Stdio::null()).stdout(io::stderr());
+    qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none", "-serial", "file:console"]);
+    qemu.args(["-m", "2G", "-smp", &machine.cpus.to_string(), "-kernel"]).arg(&machine.kernel);
+    let (hardware, console) = match (arch, kvm) {
+        // The test PMU is the only one in x86 guests, with or without KVM.
+        (Arch::X86_64, true) => ("-accel kvm -cpu host,pmu=off", "console=ttyS0"),
+        // On a busy host the kernel would doubt the emulated timers, and give up the clock that the vDSO can read.
+        (Arch::X86_64, false) => (
+            "-accel tcg -cpu qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand",
+            "console=ttyS0 tsc=reliable no_timer_check",
+        ),
+        (Arch::Aarch64, _) => ("-machine virt,gic-version=3 -cpu cortex-a72,pmu=on", "console=ttyAMA0"),
+    };
+    qemu.args(hardware.split(' '));
+    if arch == Arch::Aarch64 && machine.count_instructions {
+        qemu.args(["-icount", "shift=0"]);
+    }
+    let always = "panic=-1 loglevel=5 mitigations=off cryptomgr.notests init_on_alloc=0";
+    qemu.arg("-append").arg(format!("{console} {always} {kernel_options}"));
+    // SAFETY: prctl is safe between fork and exec. It keeps QEMU from outliving this process.
+    unsafe {
+        qemu.pre_exec(|| {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            Ok(())
+        })
+    };
+    qemu
+}
+
+/// Runs QEMU to its end or the time-out, calling `poll` now and then, and once more at the end.
+fn supervise(qemu: &mut Command, timeout: Duration, mut poll: impl FnMut()) -> Result<()> {
+    let mut child: Child = qemu.spawn().context("cannot start QEMU")?;
+    let start = Instant::now();
+    loop {
+        let ended = child.try_wait()?;
+        poll();
+        if let Some(status) = ended {
+            ensure!(status.success(), "QEMU failed ({status})");
+            return Ok(());
+        }
+        if start.elapsed() > timeout {
+            child.kill().and_then(|()| child.wait()).context("cannot stop QEMU")?;
+            bail!("it was still running after {} s", timeout.as_secs());
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Whether a kernel boots under KVM: on some hosts the device opens, and guests then crash or crawl. The answer is
+/// kept until the host restarts.
+fn kvm_works(machine: &Machine) -> Result<bool> {
+    if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        return Ok(false);
+    }
+    let boot_id = String::from_utf8(files::read(Path::new("/proc/sys/kernel/random/boot_id"))?)?;
+    let record = files::cache().join("kvm");
+    if let Some(answer) = fs::read_to_string(&record).unwrap_or_default().strip_prefix(&boot_id) {
+        return Ok(answer == "true");
+    }
+    // With no initramfs, a kernel that gets to the end of its start says that it has no root, and stops.
+    let stopped = supervise(command(machine, true, "").stderr(Stdio::null()), KVM_PATIENCE, || {}).is_ok();
+    let works = stopped && machine.console().contains("Unable to mount root fs");
+    if !works {
+        eprintln!("a kernel does not boot under KVM here; guests will be emulated");
+    }
+    files::update(&record, format!("{boot_id}{works}"))?;
+    Ok(works)
+}
