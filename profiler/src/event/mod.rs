@@ -135,7 +135,7 @@ fn suggestion<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S
     let distance = |name: &S| strsim::osa_distance(&typed, &name.as_ref().to_ascii_lowercase());
     let nearest = candidates.into_iter().map(|name| (distance(&name), name)).min_by_key(|(distance, _)| *distance);
     match nearest {
-        Some((distance, name)) if distance <= 1 + typed.len() / 3 => format!("; did you mean `{}`?", name.as_ref()),
+        Some((distance, name)) if distance <= typed.len().div_ceil(3) => format!("; did you mean `{}`?", name.as_ref()),
         _ => String::new(),
     }
 }

@@ -252,6 +252,9 @@ fn unknown(typed: &Typed, machine: &Machine) -> Mistake {
     if ["duration_time", "user_time", "system_time"].iter().any(|name| head.is(name)) {
         return head.mistake(format!("`{}` is perf's own figure, not an event; leave it out", head.text));
     }
+    if head.is("cpu") && typed.terms.is_some() {
+        return head.mistake("this machine has no PMU for its CPUs; `profiler list` shows what it can count");
+    }
     let generic = generic::generic_names().into_iter().flat_map(|(_, spellings)| spellings);
     let aliases = machine.pmus.iter().flat_map(|pmu| pmu.aliases.keys().cloned());
     let pmus = machine.pmus.iter().filter(|_| typed.terms.is_some()).map(|pmu| pmu.name.clone());

@@ -61,10 +61,10 @@ fn own_cpus(group: &Group, wanted: &[u32]) -> Option<Vec<u32>> {
 
 impl Counters {
     pub fn open(request: Request) -> Result<Self> {
-        // A program is attached to each sampler through a descriptor of its own.
+        // A program is attached to each sampler through a descriptor of its own, and a trial may still be open.
         let each = if request.sampling.is_some() { 2 } else { 1 };
         let events: usize = request.groups.iter().map(|(group, _)| group.events.len()).sum();
-        kernel::reserve_descriptors(each * events * request.cpus.len())?;
+        kernel::reserve_descriptors(events * (each * request.cpus.len() + 1))?;
         Self::open_with(Box::new(Linux), request)
     }
 
@@ -77,6 +77,7 @@ impl Counters {
         let (groups, cgroups): (Vec<_>, _) = groups.into_iter().unzip();
         let (counters, samplers, notes, parts, open) = Default::default();
         let mut this = Self { counters, samplers, notes, kernel, parts, cgroups, open, throttles: 0 };
+        let mut trials = Vec::new();
         for (index, group) in groups.iter().enumerate() {
             let own = own_cpus(group, &cpus);
             let mut usable = cpus.clone();
@@ -86,7 +87,8 @@ impl Counters {
                 usable.push(own.iter().flatten().copied().next().unwrap_or(cpus[0]));
             }
             let first = this.counters.len();
-            for part in (Trial { kernel: &*this.kernel, sampling, cpus: &usable }).settle(group, &mut this.notes)? {
+            for mut part in (Trial { kernel: &*this.kernel, sampling, cpus: &usable }).settle(group, &mut this.notes)? {
+                trials.extend(part.iter_mut().filter_map(|settled| settled.held.take()));
                 this.add_part(part, index, own.clone());
             }
             this.add_samplers(first);

@@ -1,6 +1,6 @@
 //! Finding, by trial, the attributes and the grouping that the kernel accepts for one typed group.
 //!
-//! Trials are opened on no cgroup and closed again, so the events that count later start from zero.
+//! Trials are opened on no cgroup and are not the events that count later, so those start from zero.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -17,13 +17,15 @@ use crate::event::{Event, Group, Role, is_software};
 const PATIENCE: (u32, Duration) = (25, Duration::from_millis(4));
 
 /// An event that the kernel has accepted, or that the machine lacks.
-#[derive(Clone)]
 pub struct Settled {
     /// With its final attributes.
     pub event: Event,
     pub supported: bool,
     /// Given if it samples.
     pub rate: Option<Rate>,
+    /// A tracepoint's trial. Closing its last event waits for an RCU grace period, so this is kept until the real one is
+    /// open.
+    pub held: Option<OwnedFd>,
     notes: Vec<String>,
 }
 
@@ -123,6 +125,9 @@ impl Trial<'_> {
                 Err(errno) => part.push(self.give_up(event, samples, leader, errno)?),
             }
         }
+        for (settled, fd) in part.iter_mut().filter(|settled| settled.supported).zip(open) {
+            settled.held = settled.event.tracepoint.is_some().then_some(fd);
+        }
         Ok(Fit::Together(part))
     }
 
@@ -140,7 +145,7 @@ impl Trial<'_> {
             return Err(explain::refusal(event, errno));
         }
         let event = Event { attr: attributes::candidates(event, None, asked)[0], ..event.clone() };
-        Ok(Settled { event, supported: false, rate: None, notes: Vec::new() })
+        Ok(Settled { event, supported: false, rate: None, held: None, notes: Vec::new() })
     }
 
     /// Like [`Self::open`], but samples `cpu-clock` where there are no cycles to sample.
@@ -190,7 +195,10 @@ impl Trial<'_> {
                     if event.most_precise && samples && attr.precise_ip() < 3 {
                         notes.push(format!("{} has precise level {}, the highest here", event.name, attr.precise_ip()));
                     }
-                    return Ok((Settled { event: Event { attr, ..event.clone() }, supported: true, rate, notes }, fd));
+                    return Ok((
+                        Settled { event: Event { attr, ..event.clone() }, supported: true, rate, held: None, notes },
+                        fd,
+                    ));
                 }
             }
         }
