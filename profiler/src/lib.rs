@@ -4,6 +4,7 @@
 
 mod cli;
 mod event;
+mod http;
 mod output;
 mod perf;
 mod profile;

@@ -9,6 +9,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::debuginfod::Debuginfod;
 use super::headers::{Headers, hex};
 use super::image::{Plan, Sources};
 use super::{Binary, Notes, Root};
@@ -17,10 +18,16 @@ const SYSTEM: &str = "/usr/lib/debug";
 /// A file without a build id is matched by its checksum, which means reading all of it.
 const LARGEST_CHECKSUMMED: u64 = 1 << 30;
 
-#[derive(Default)]
 pub struct Finder {
     /// Directories on the host to try besides the system's.
     pub directories: Vec<PathBuf>,
+    pub servers: Debuginfod,
+}
+
+impl Default for Finder {
+    fn default() -> Self {
+        Self { directories: Vec::new(), servers: Debuginfod::from_environment() }
+    }
 }
 
 /// An ELF file, with the root and path under which it was found.
@@ -38,14 +45,15 @@ impl Finder {
         let headers = Headers::read(binary.file()).unwrap_or_default();
         let own = Found { file: binary.file().try_clone()?, headers, place: root.map(|root| (root, path.into())) };
 
+        let vdso = binary.module.path == super::binary::VDSO;
         let complete = own.headers.section(".debug_info").is_some();
-        let debug = if complete { None } else { self.debug_file(&own, notes) };
+        let debug = if complete || vdso { None } else { self.debug_file(&own, notes) };
         let described = debug.as_ref().unwrap_or(&own);
         let dwarf = dwarf && described.headers.section(".debug_info").is_some();
         let (shared_name, shared) = dwarf.then(|| self.shared_file(described, root, notes)).flatten().unzip();
         let package = root.filter(|_| dwarf).and_then(|root| open(root, path.with_added_extension("dwp")));
         Ok(Sources {
-            plan: Plan { vdso: binary.module.path == super::binary::VDSO, dwarf, shared_name },
+            plan: Plan { vdso, dwarf, shared_name },
             files: [Some(own.file), debug.map(|found| found.file), shared, package.map(|found| found.file)],
         })
     }
@@ -82,11 +90,12 @@ impl Finder {
         self.directories.iter().map(PathBuf::as_path).chain([Path::new(SYSTEM)])
     }
 
-    fn outside(&mut self, id: &str, _notes: &mut Notes) -> Option<Found<'static>> {
-        self.host_directories().find_map(|directory| {
-            let file = Root::host().open(&std::path::absolute(by_build_id(directory, id)).ok()?).ok()?;
-            Some(Found { headers: Headers::read(&file)?, file, place: None }).filter(|found| found.has_id(id))
-        })
+    fn outside(&mut self, id: &str, notes: &mut Notes) -> Option<Found<'static>> {
+        let found = |file| Some(Found { headers: Headers::read(&file)?, file, place: None }).filter(|it| it.has_id(id));
+        let local = self.host_directories().find_map(|directory| {
+            found(Root::host().open(&std::path::absolute(by_build_id(directory, id)).ok()?).ok()?)
+        });
+        local.or_else(|| found(self.servers.fetch(id, notes)?))
     }
 }
 

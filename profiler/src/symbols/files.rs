@@ -112,6 +112,11 @@ impl Files {
         self.worker.reap();
     }
 
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.known.len()
+    }
+
     /// Empties the caches that have been unused longest, until the rest fit the budget.
     fn shrink(&mut self) {
         let mut bytes: usize = self.known.values().map(|known| known.cache.bytes()).sum();

@@ -90,7 +90,8 @@ fn parse<'a, Elf: FileHeader<Endian = Le>>(data: impl ReadRef<'a>) -> Option<Hea
     let header = Elf::parse(data).ok().filter(|header| header.endian().is_ok())?;
     let programs = header.program_headers(Le, data).unwrap_or_default();
     // The loader ignores sections, so a program can run with any rubbish there.
-    let sections = header.section_headers(Le, data).unwrap_or_default();
+    let sections = header.section_headers(Le, data).ok().filter(|all| all.len() < usize::from(elf::SHN_LORESERVE));
+    let sections = sections.unwrap_or_default();
     let names = header.shstrndx(Le, data).ok().and_then(|index| sections.get(index as usize)?.data(Le, data).ok());
 
     // Separate debug files keep their note sections, but not always a segment that points at them.
@@ -124,7 +125,7 @@ fn parse<'a, Elf: FileHeader<Endian = Le>>(data: impl ReadRef<'a>) -> Option<Hea
         machine: header.e_machine(Le),
         build_id,
         segments: programs.iter().filter(|program| program.p_type(Le) == elf::PT_LOAD).take(256).map(segment).collect(),
-        sections: sections.iter().take(usize::from(elf::SHN_LORESERVE)).map(section).collect(),
+        sections: sections.iter().map(section).collect(),
     })
 }
 

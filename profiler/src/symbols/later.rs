@@ -12,35 +12,55 @@ use crate::profile::{Frame, FrameId, Place, Profile, Stack, Symbol};
 /// How many entries of one directory tree are looked at.
 const MOST_VISITED: usize = 200_000;
 
-/// The offsets without a name, by build id.
-type Wanted = BTreeMap<String, Vec<u64>>;
+#[derive(Default)]
+struct Search {
+    symbolizer: Symbolizer,
+    /// The offsets still without a name, by build id.
+    wanted: BTreeMap<String, Vec<u64>>,
+    names: HashMap<(String, u64), Vec<Symbol>>,
+}
+
+impl Search {
+    fn consult(&mut self, binary: Binary) {
+        let Some(id) = binary.module.build_id.clone() else { return };
+        let Some(offsets) = self.wanted.remove(&id) else { return };
+        for (offset, symbols) in offsets.iter().zip(self.symbolizer.name_file(&Arc::new(binary), &offsets)) {
+            if symbols.is_empty() {
+                // This may be the stripped binary, with its debug file yet to come.
+                self.wanted.entry(id.clone()).or_default().push(*offset);
+            } else {
+                self.names.insert((id.clone(), *offset), symbols);
+            }
+        }
+        self.symbolizer.files.sweep();
+    }
+}
 
 /// Names the frames that have only a build id and an offset. The directories may hold debug files or unstripped
 /// binaries, under any name and at any depth.
 pub fn name_later(profile: &mut Profile, debug_dirs: &[PathBuf]) {
-    let mut wanted = Wanted::new();
+    let mut wanted = BTreeMap::<_, Vec<_>>::new();
     for (id, offset) in profile.frames.iter().filter_map(unnamed) {
         wanted.entry(id.to_owned()).or_default().push(offset);
     }
-    let mut symbolizer = Symbolizer::new();
-    symbolizer.files.finder.directories = debug_dirs.to_vec();
-    let mut names = HashMap::new();
+    let mut search = Search { wanted, ..Search::default() };
+    search.symbolizer.files.finder.directories = debug_dirs.to_vec();
     for directory in debug_dirs {
-        let indexed: Vec<PathBuf> = wanted.keys().map(|id| by_build_id(directory, id)).collect();
-        let mut paths = indexed.into_iter().chain(walk(directory));
-        while let Some(path) = (!wanted.is_empty()).then(|| paths.next()).flatten() {
-            let Some(binary) = open(&path) else { continue };
-            let Some(id) = &binary.module.build_id else { continue };
-            let Some(offsets) = wanted.get_mut(id) else { continue };
-            let found = offsets.iter().zip(symbolizer.name_file(&binary, offsets));
-            names.extend(found.filter(|(_, symbols)| !symbols.is_empty()).map(|(at, it)| ((id.clone(), *at), it)));
-            // This may be the stripped binary, with its debug file yet to come.
-            offsets.retain(|offset| !names.contains_key(&(id.clone(), *offset)));
-            if offsets.is_empty() {
-                wanted.remove(id);
+        let indexed: Vec<PathBuf> = search.wanted.keys().map(|id| by_build_id(directory, id)).collect();
+        for path in indexed.into_iter().chain(walk(directory)) {
+            if search.wanted.is_empty() {
+                break;
             }
+            open(&path).into_iter().for_each(|binary| search.consult(binary));
         }
     }
+    for id in search.wanted.keys().cloned().collect::<Vec<_>>() {
+        let Symbolizer { files, notes, .. } = &mut search.symbolizer;
+        if let Some(file) = files.finder.servers.fetch(&id, notes) {
+            search.consult(Binary::new(file, format!("the debug file for {id}"), None));
+        }
+    }
+    let Search { mut symbolizer, wanted, names } = search;
     symbolizer.take_notes().into_iter().for_each(|note| profile.note(note));
     if !names.is_empty() {
         rename(profile, &names);
@@ -56,9 +76,9 @@ fn unnamed(frame: &Frame) -> Option<(&str, u64)> {
     frame.symbols.is_empty().then_some((id, *offset))
 }
 
-fn open(path: &Path) -> Option<Arc<Binary>> {
+fn open(path: &Path) -> Option<Binary> {
     let (root, path) = (Root::host(), path.canonicalize().ok()?);
-    Some(Arc::new(Binary::new(root.open(&path).ok()?, path.to_string_lossy().into_owned(), Some(Arc::new(root)))))
+    Some(Binary::new(root.open(&path).ok()?, path.to_string_lossy().into_owned(), Some(Arc::new(root))))
 }
 
 /// `top` and all below it, nearest first. Links to directories are followed only at the top.

@@ -8,6 +8,7 @@ mod binary;
 mod bpf_code;
 mod cache;
 mod debug_files;
+mod debuginfod;
 mod files;
 mod headers;
 mod image;

@@ -20,6 +20,8 @@ struct Function<'a> {
     version: &'a [u8],
     /// Kept only for programs that were linked against an older library.
     superseded: bool,
+    /// From the dynamic symbol table, the only one in which every linker records versions.
+    exported: bool,
 }
 
 /// The address of the one function that `wanted` means, or what the user should know.
@@ -46,7 +48,8 @@ pub fn function(parts: &[Part], wanted: &str) -> Result<u64, String> {
         }
     }
     // Callers get the current version of an exported function, whatever else bears its name.
-    let rank = |function: &Function| (function.symbol.binding == elf::STB_LOCAL, function.superseded);
+    let rank =
+        |function: &Function| (!function.exported, function.symbol.binding == elf::STB_LOCAL, function.superseded);
     let best = found.iter().map(|function| rank(function)).min();
     found.retain(|function| Some(rank(function)) == best);
     found.sort_by_key(|function| function.symbol.address);
@@ -94,14 +97,14 @@ fn functions(part: &Part) -> impl Iterator<Item = Function<'_>> {
     let exported = part.symbols(elf::SHT_DYNSYM).enumerate().map(move |(index, symbol)| {
         let index = versions.version_index(Le, SymbolIndex(index));
         let version = versions.version(index).ok().flatten().map_or(&[][..], |version| version.name());
-        Function { symbol, name: part.string(symbol.name), version, superseded: index.is_hidden() }
+        Function { symbol, name: part.string(symbol.name), version, superseded: index.is_hidden(), exported: true }
     });
     let all = part.symbols(elf::SHT_SYMTAB).map(|symbol| {
         let full = part.string(symbol.name);
         let (name, suffix) = full.split_at(unversioned(full).len());
         let current = suffix.strip_prefix(b"@@");
         let version = current.or(suffix.get(1..)).unwrap_or_default();
-        Function { symbol, name, version, superseded: current.is_none() && !version.is_empty() }
+        Function { symbol, name, version, superseded: current.is_none() && !version.is_empty(), exported: false }
     });
     exported.chain(all).filter(|function| part.code_section(&function.symbol).is_some())
 }

@@ -88,6 +88,11 @@ impl Image {
         Self { layout, table: Table::new(&parts, vdso), go: go::Tables::find(&parts[0]), dwarf: None, parts, vdso }
     }
 
+    #[cfg(test)]
+    pub fn in_memory(bytes: Vec<u8>, vdso: bool) -> Self {
+        Self::new(vec![Part::new(bytes)], vdso)
+    }
+
     /// Ranges that cover all `offsets`, which must be in rising order.
     pub fn names(&self, offsets: &[u64]) -> Vec<Named> {
         let mut names: Vec<Named> = Vec::new();

@@ -63,18 +63,18 @@ pub fn describe(host: &Host, cgroup: &str, kind: Kind) -> Container {
 
 /// A container with what its labels or annotations say; `name` stands where they give none.
 pub fn labelled(runtime: &str, id: &str, name: Option<&str>, labels: &Labels) -> Container {
-    let label = |keys: &[&str]| keys.iter().find_map(|key| labels.get(*key)).map(String::as_str);
-    let short = |text: Option<&str>| Some(text.filter(|it| !it.is_empty())?.chars().take(LONGEST_NAME).collect());
-    let own = label(&["io.kubernetes.cri.container-name", "io.kubernetes.container.name", "nerdctl/name"]);
+    // A pod can add annotations of its own, so only the keys that this runtime sets are believed.
+    let keys = match runtime {
+        "containerd" => ["cri.container-name", "cri.sandbox-name", "cri.sandbox-namespace"],
+        _ => ["container.name", "pod.name", "pod.namespace"],
+    };
+    let label = |key: &str| labels.get(key).map(String::as_str);
+    let [own, pod, namespace] = keys.map(|key| label(&format!("io.kubernetes.{key}")));
     // The other runtimes call the pause container so.
-    let sandbox = (label(&["io.kubernetes.cri.container-type"]) == Some("sandbox")).then_some("POD");
-    Container {
-        runtime: runtime.into(),
-        id: Some(id.into()),
-        name: short(own.or(sandbox).or(name)),
-        pod: short(label(&["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"])),
-        namespace: short(label(&["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"])),
-    }
+    let sandbox = (label("io.kubernetes.cri.container-type") == Some("sandbox")).then_some("POD");
+    let [name, pod, namespace] = [own.or(sandbox).or(label("nerdctl/name")).or(name), pod, namespace]
+        .map(|text| Some(text.filter(|text| !text.is_empty())?.chars().take(LONGEST_NAME).collect()));
+    Container { runtime: runtime.into(), id: Some(id.into()), name, pod, namespace }
 }
 
 fn home(host: &Host, user: Option<u32>) -> Option<String> {
