@@ -3,6 +3,8 @@
 mod doctor;
 mod list;
 mod outputs;
+mod report;
+mod saved;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -26,6 +28,8 @@ enum Command {
     /// Parses targets' files for the profiler that started it.
     #[command(name = crate::symbols::WORKER_SUBCOMMAND, hide = true)]
     SymbolWorker,
+    /// Show saved profiles, add them up, or convert them
+    Report(report::Args),
 }
 
 /// Marks an error as the user's wrong use of the command line, which exits with status 2.
@@ -38,6 +42,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::SymbolWorker => crate::symbols::run_worker().map(|()| ExitCode::SUCCESS),
+        Command::Report(args) => report::run(args),
     }
 }
 

@@ -3,10 +3,13 @@
 pub mod file;
 mod folded;
 mod json;
+pub mod load;
 mod pprof;
 pub mod stat;
 mod svg;
 mod table;
+#[cfg(test)]
+mod tests;
 pub mod units;
 
 use std::io::Write;

@@ -2,7 +2,7 @@
 
 use profiler_common::bucket;
 
-use super::{Frame, Profile, Stack, Sums, sum};
+use super::{Container, Frame, Profile, Stack, Sums, sum};
 
 /// Whether the cgroup `path` is `ancestor` or lies below it. Slashes around `ancestor` do not matter.
 pub fn is_within(path: &str, ancestor: &str) -> bool {
@@ -19,8 +19,30 @@ fn scaled(value: u64, part: u64, whole: u64) -> u64 {
 impl Profile {
     /// Keeps the cgroup at `path` and its descendants. What the others counted moves to each event's `outside`.
     pub fn retain_cgroup(&mut self, path: &str) {
+        self.retain_cgroups(|own| is_within(own, path));
+    }
+
+    /// The paths of the cgroups that a user means by `wanted`: a path, with or without the mount point and the slashes
+    /// around it, or a container's name or id.
+    pub fn find_cgroups(&self, wanted: &str) -> Vec<String> {
+        let wanted = wanted.trim();
+        let mounts = ["", "/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/perf_event"];
+        let mut paths = mounts.iter().filter_map(|mount| wanted.strip_prefix(mount));
+        if let Some(path) = paths.find(|path| self.cgroups.keys().any(|own| is_within(own, path))) {
+            return vec![path.into()];
+        }
+        let is_meant = |container: &Container| {
+            [&container.name, &container.pod, &container.full_name()].iter().any(|name| name.as_deref() == Some(wanted))
+                || wanted.len() >= 4 && container.id.as_ref().is_some_and(|id| id.starts_with(wanted))
+        };
+        let named = self.cgroups.iter().filter(|(_, cgroup)| cgroup.container.as_ref().is_some_and(is_meant));
+        named.map(|(path, _)| path.to_string()).collect()
+    }
+
+    /// Keeps the cgroups whose paths `keep` accepts.
+    pub fn retain_cgroups(&mut self, keep: impl Fn(&str) -> bool) {
         let measured = self.histogram_count();
-        self.cgroups.retain(|own, _| is_within(own, path));
+        self.cgroups.retain(|own, _| keep(own));
         for event in &mut self.events {
             let total = sum(self.cgroups.values().filter_map(|cgroup| cgroup.values.get(&event.key).copied()));
             super::add(&mut event.outside, event.total.saturating_sub(total));
@@ -29,7 +51,7 @@ impl Profile {
         if self.stacks.is_empty() {
             self.samples.kept = scaled(self.samples.kept, self.histogram_count(), measured);
         }
-        self.retain_stacks(|stack| is_within(&stack.cgroup, path));
+        self.retain_stacks(|stack| keep(&stack.cgroup));
     }
 
     /// Keeps the stacks whose samples may weigh `least` or more, and all of every histogram. Stacks know their weight

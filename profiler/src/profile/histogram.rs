@@ -71,3 +71,42 @@ impl Histogram {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use crate::profile::testing::histogram;
+
+    fn values() -> impl Strategy<Value = Vec<u64>> {
+        proptest::collection::vec((any::<u64>(), 0..64u32).prop_map(|(bits, shift)| bits >> shift), 1..300)
+    }
+
+    #[test]
+    fn ranks_are_not_lost_to_rounding() {
+        let small = histogram((1..=25).flat_map(|value| [value; 4]));
+        assert_eq!([0.0, 0.04, 0.05, 0.28, 0.56, 1.0].map(|q| small.quantile(q)), [1, 1, 2, 7, 14, 25]);
+        assert_eq!([0.5, 0.9].map(|q| histogram([1000, 2000]).quantile(q)), [1000, 2000]);
+        assert_eq!(histogram([]).quantile(0.5), 0);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn quantiles_are_within_a_32nd_of_the_truth(mut values in values(), thousandths in 0..=1000usize) {
+            let histogram = histogram(values.clone());
+            values.sort_unstable();
+            let truth = values[(values.len() * thousandths).div_ceil(1000).max(1) - 1];
+            prop_assert!(histogram.quantile(thousandths as f64 / 1000.0).abs_diff(truth) <= truth / 32);
+            prop_assert_eq!([0.0, 1.0].map(|q| histogram.quantile(q)), [values[0], values[values.len() - 1]]);
+        }
+
+        #[test]
+        fn merging_equals_counting_together(first in values(), second in values()) {
+            let mut merged = histogram(second.clone());
+            merged.merge(&histogram(first.clone()));
+            prop_assert_eq!(merged, histogram([first, second].concat()));
+        }
+    }
+}

@@ -78,6 +78,20 @@ impl Profile {
     }
 }
 
+/// The time that `spans` cover together, each given by its start and length. An unknown start, 0, overlaps nothing.
+pub fn time_covered(mut spans: Vec<(u64, u64)>) -> u64 {
+    spans.sort_unstable();
+    let mut reached = 0;
+    super::sum(spans.into_iter().map(|(start, length)| {
+        if start == 0 {
+            return length;
+        }
+        let from = reached.max(start);
+        reached = from.max(start.saturating_add(length));
+        reached - from
+    }))
+}
+
 impl Event {
     fn merge(&mut self, other: &Self) {
         if self.status == Status::NotSupported || other.status == Status::Counted {
@@ -124,4 +138,78 @@ impl Cgroup {
 
 fn add_by_key<K: Ord + Clone>(sums: &mut BTreeMap<K, u64>, values: &BTreeMap<K, u64>) {
     values.iter().for_each(|(key, &value)| add(sums.entry(key.clone()).or_default(), value));
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::profile::testing::{arbitrary, histogram};
+
+    /// Each value above 0, under a key that depends on no order of frames or columns.
+    fn figures(profiles: &[&Profile]) -> BTreeMap<String, u64> {
+        let mut all = BTreeMap::new();
+        for profile in profiles {
+            let mut put = |key, value| *all.entry(key).or_default() += value;
+            for (stack, sums) in &profile.stacks {
+                let frames: Vec<_> = stack.frames.iter().map(|&id| profile.frame(id)).collect();
+                let row = format!("{:?}", (&stack.cgroup, stack.pid, &stack.comm, stack.weight_page, frames));
+                profile.columns.iter().zip(&sums.values).for_each(|(c, &value)| put(format!("{row} {}", c.key), value));
+                put(row, sums.samples);
+            }
+            for (path, cgroup) in &profile.cgroups {
+                cgroup.values.iter().for_each(|(key, &value)| put(format!("{path} {key}"), value));
+                cgroup.histograms.iter().for_each(|(key, histogram)| put(format!("{path} {key}"), histogram.sum));
+            }
+            profile.events.iter().for_each(|event| put(event.key.clone(), event.total));
+            put("seen".into(), profile.samples.seen);
+        }
+        all.retain(|_, value| *value > 0);
+        all
+    }
+
+    #[test]
+    fn time_that_two_profiles_cover_counts_once() {
+        let cases = [((100, 10), 20), ((60, 10), 20), ((55, 10), 15), ((52, 3), 10), ((45, 10), 15), ((0, 10), 20)];
+        for ((start_ns, duration_ns), expected) in cases {
+            let mut profile = Profile { start_ns: 50, duration_ns: 10, ..Profile::default() };
+            profile.merge(&Profile { start_ns, duration_ns, ..Profile::default() });
+            assert_eq!((profile.start_ns, profile.duration_ns), (if start_ns == 45 { 45 } else { 50 }, expected));
+            assert_eq!(time_covered(vec![(50, 10), (start_ns, duration_ns)]), expected);
+        }
+        assert_eq!(time_covered(vec![(100, 10), (10, 10), (105, 10), (12, 3)]), 25);
+    }
+
+    #[test]
+    fn a_subtree_holds_descendants_and_no_namesakes() {
+        let mut profile = Profile::default();
+        for (path, wait) in [("/a", 1), ("/a/b", 20), ("/ab", 300)] {
+            profile.add_histogram(path, "runq", [wait]);
+        }
+        assert_eq!(profile.subtree("a/").histograms["runq"], histogram([1, 20]));
+        assert_eq!(profile.subtree("/").histograms["runq"].sum, 321);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn merging_adds_every_figure(first in arbitrary(), second in arbitrary()) {
+            let mut merged = Profile::default();
+            merged.merge(&first);
+            merged.merge(&second);
+            prop_assert_eq!(figures(&[&merged]), figures(&[&first, &second]));
+            prop_assert!(merged.stacks.values().all(|sums| sums.values.len() == merged.columns.len()));
+        }
+
+        #[test]
+        fn a_cgroup_and_the_rest_make_the_whole(whole in arbitrary()) {
+            let (mut inside, mut outside) = (whole.clone(), whole.clone());
+            inside.retain_cgroup("a");
+            outside.retain_cgroups(|path| !["/a", "/a/b"].contains(&path));
+            prop_assert_eq!(figures(&[&inside, &outside]), figures(&[&whole]));
+            prop_assert!(inside.events.iter().all(|event| event.total + event.outside == event.read));
+        }
+    }
 }

@@ -7,6 +7,8 @@ mod functions;
 mod histogram;
 mod merge;
 mod summary;
+#[cfg(test)]
+pub mod testing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,9 +18,11 @@ use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
 pub use event::{Event, Status};
+pub use filter::is_within;
 pub use frame::{Frame, FrameId, Module, Place, Symbol};
 pub use functions::Functions;
 pub use histogram::Histogram;
+pub use merge::time_covered;
 pub use summary::{Measure, Ratio};
 
 /// What was measured over one stretch of time.

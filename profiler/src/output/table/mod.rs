@@ -58,7 +58,11 @@ pub fn trust(profile: &Profile) -> String {
     let reasons: Vec<_> = samples.dropped.iter().filter(|(_, count)| **count > 0).map(|(why, _)| &**why).collect();
     format!(
         "{}: {} dropped{}, {} truncated, {} unnamed{}",
-        counted(samples.seen, "sample"),
+        if samples.seen == 0 && profile.why_empty().is_none() {
+            "samples not counted".into()
+        } else {
+            counted(samples.seen, "sample")
+        },
         percent(quality.dropped),
         if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join(", ")) },
         percent(quality.truncated),

@@ -1,9 +1,13 @@
 //! Folded stacks: one line a stack, its frames joined by `;`, then a space and its value.
 
+mod read;
+
 use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
+
+pub use read::read;
 
 use super::{By, View};
 use crate::profile::{Frame, Functions, Measure, Profile, add};
@@ -11,10 +15,12 @@ use crate::text::printable;
 
 /// `name` as a frame. The format has no escapes, so a `;` becomes a `:`.
 pub fn frame_text(name: &str) -> String {
-    match name.trim() {
+    // The first would pass for a byte order mark. XML, and so SVG, has no way to hold the others.
+    let name = printable(name.trim()).replace(';', ":").replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    match name.as_str() {
         "" => Frame::UNKNOWN.into(),
-        // XML, and so SVG, has no way to hold the last two.
-        name => printable(name).replace(';', ":").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}"),
+        comment if comment == "#" || comment.starts_with("# ") => format!("\\{name}"),
+        _ => name,
     }
 }
 
