@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, and the mapping from errors to exit statuses.
 
+mod diff;
 mod doctor;
 mod list;
 mod outputs;
@@ -23,13 +24,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Report(report::Args),
+    Diff(diff::Args),
     List(list::Args),
     Doctor(doctor::Args),
     /// Parses targets' files for the profiler that started it.
     #[command(name = crate::symbols::WORKER_SUBCOMMAND, hide = true)]
     SymbolWorker,
-    /// Show saved profiles, add them up, or convert them
-    Report(report::Args),
 }
 
 /// Marks an error as the user's wrong use of the command line, which exits with status 2.
@@ -39,10 +40,11 @@ pub struct Usage(pub String);
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
+        Command::Report(args) => report::run(args),
+        Command::Diff(args) => diff::run(args),
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::SymbolWorker => crate::symbols::run_worker().map(|()| ExitCode::SUCCESS),
-        Command::Report(args) => report::run(args),
     }
 }
 

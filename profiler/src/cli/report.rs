@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::outputs::OutputArgs;
 use super::{Usage, saved};
@@ -11,6 +11,7 @@ use crate::output::units::{Quantity, amount, share};
 use crate::output::{By, Format, View};
 use crate::profile::{Measure, Profile, sum};
 
+/// Show saved profiles, add them up, or convert them
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -43,6 +44,10 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "ROWS")]
     limit: Option<usize>,
 
+    /// Name frames by build id from the debug files or unstripped binaries in DIR. Repeat for several
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+
     #[command(flatten)]
     window: saved::Window,
 
@@ -55,9 +60,15 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         args.output.format.get_or_insert(Format::Table);
     }
     let outputs = args.output.open(None)?;
+    for dir in &args.debug_dir {
+        dir.read_dir().with_context(|| format!("cannot read --debug-dir {}", dir.display()))?;
+    }
     let mut profile = saved::read(&args.files, &args.window)?;
     if let Some(cgroup) = &args.cgroup {
         saved::narrow(&mut profile, cgroup)?;
+    }
+    if !args.debug_dir.is_empty() {
+        crate::symbols::name_later(&mut profile, &args.debug_dir);
     }
     let view = View { by: args.by, value: args.value, limit: args.limit, width: saved::table_width() };
     let measure = view.measure(&profile).map_err(|error| Usage(error.to_string()))?;

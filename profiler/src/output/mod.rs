@@ -1,5 +1,6 @@
 //! A profile in each of its formats, one file a format. Every output reads a [`Profile`] and nothing else.
 
+pub mod diff;
 pub mod file;
 mod folded;
 mod json;

@@ -1,5 +1,6 @@
 //! The model that every capture produces and every output reads.
 
+pub mod diff;
 mod event;
 mod filter;
 mod frame;

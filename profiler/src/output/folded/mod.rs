@@ -26,8 +26,18 @@ pub fn frame_text(name: &str) -> String {
 
 /// The value of each distinct stack that has one, by its text.
 pub fn stacks(profile: &Profile, by: By, measure: Measure) -> BTreeMap<String, u64> {
+    stacks_renamed(profile, by, measure, str::to_owned)
+}
+
+/// Like [`stacks`], with each function under the name that `rename` gives it.
+pub fn stacks_renamed(
+    profile: &Profile,
+    by: By,
+    measure: Measure,
+    rename: fn(&str) -> String,
+) -> BTreeMap<String, u64> {
     let functions = Functions::of(profile);
-    let names: Vec<_> = functions.names().map(frame_text).collect();
+    let names: Vec<_> = functions.names().map(|name| frame_text(&rename(name))).collect();
     let mut lines = BTreeMap::new();
     for (stack, sums) in profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
         let root = match by {

@@ -92,7 +92,7 @@ fn cgroup_label(profile: &Profile, path: &str) -> String {
 }
 
 /// Says how many rows a limit left out, if any.
-fn left_out(rows: usize, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+pub fn left_out(rows: usize, limit: usize, out: &mut dyn Write) -> io::Result<()> {
     match rows.saturating_sub(limit) {
         0 => Ok(()),
         more => writeln!(out, "  … and {} more", grouped(more as u64)),

@@ -1,0 +1,102 @@
+//! One profile's figures for one value, under names that last, each with its sampling error.
+
+use std::collections::BTreeMap;
+
+use profiler_common::bucket;
+
+use super::identity;
+use super::interval::Estimate;
+use crate::profile::{Functions, Histogram, Measure, Profile, Sums, sum};
+
+#[derive(Default)]
+pub struct Side {
+    pub total: Estimate,
+    pub cgroups: BTreeMap<String, Estimate>,
+    /// Each function's own value, and its value with that of its callees.
+    pub functions: BTreeMap<String, [Estimate; 2]>,
+    /// By source, then by cgroup.
+    pub histograms: BTreeMap<String, BTreeMap<String, Histogram>>,
+}
+
+impl Side {
+    /// The figures under `key`, with sums multiplied by `factor`. All cgroups count as one if that is given a name.
+    pub fn of(profile: &Profile, key: &str, factor: f64, one_cgroup: Option<&str>) -> Self {
+        let mut side = Self::default();
+        let mut in_stacks = BTreeMap::new();
+        if let Some(measure) = profile.measure(Some(key)) {
+            let estimate = estimator(profile, measure);
+            let rows: Vec<_> = profile.stacks.values().map(|sums| estimate(sums).times(factor)).collect();
+            side.functions = functions(profile, &rows);
+            for (stack, &row) in profile.stacks.keys().zip(&rows) {
+                in_stacks.entry(&stack.cgroup).or_insert_with(Estimate::default).add(row);
+            }
+        }
+        for (path, cgroup) in &profile.cgroups {
+            let name = one_cgroup.map_or_else(|| identity::cgroup(profile, path), String::from);
+            // A histogram counts every span, also those too light for a stack. A bare counter is exact.
+            let measured = cgroup.histograms.get(key).map(|histogram| of_histogram(histogram).times(factor));
+            let counted = || Estimate::of(cgroup.values.get(key).copied().unwrap_or(0) as f64 * factor, 0.0);
+            let estimate = measured.or(in_stacks.get(path).copied()).unwrap_or_else(counted);
+            side.total.add(estimate);
+            side.cgroups.entry(name.clone()).or_default().add(estimate);
+            for (source, histogram) in cgroup.sources() {
+                side.histograms.entry(source.into()).or_default().entry(name.clone()).or_default().merge(histogram);
+            }
+        }
+        side
+    }
+
+    /// The histogram of `source` over all cgroups.
+    pub fn histogram(&self, source: &str) -> Histogram {
+        let mut all = Histogram::default();
+        self.histograms.get(source).into_iter().flat_map(BTreeMap::values).for_each(|histogram| all.merge(histogram));
+        all
+    }
+}
+
+fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate {
+    let rows = || profile.stacks.values().filter(|sums| measure.of(sums) > 0);
+    let in_rows = sum(rows().map(|sums| sums.samples));
+    let own = match measure {
+        Measure::Column(index) => profile.columns[index].samples,
+        Measure::Samples => in_rows,
+    };
+    let mean = sum(rows().map(|sums| measure.of(sums))) as f64 / own as f64;
+    let mixed = in_rows > own;
+    move |sums| {
+        let (value, samples) = (measure.of(sums) as f64, sums.samples as f64);
+        match sums.samples {
+            _ if own == 0 => Estimate::of(value, samples),
+            // What no sample carried is as uncertain as if samples had.
+            0 => Estimate::of(value, value / mean),
+            // The row's count includes another event's samples, so its value tells more.
+            _ if mixed => Estimate::of(value, samples.min(value / mean)),
+            _ => Estimate::of(value, samples),
+        }
+    }
+}
+
+fn of_histogram(histogram: &Histogram) -> Estimate {
+    let square = |(&index, &count): (&u16, &u64)| (bucket::bounds(index).1 as f64).powi(2) * count as f64;
+    Estimate { value: histogram.sum as f64, variance: histogram.buckets.iter().map(square).sum() }
+}
+
+/// `rows` has an entry for each stack.
+fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate; 2]> {
+    let functions = Functions::of(profile);
+    let mut names = indexmap::IndexSet::new();
+    let lasting: Vec<_> = functions.names().map(|name| names.insert_full(identity::function(name)).0).collect();
+    let mut sums = vec![[Estimate::default(); 2]; names.len()];
+    let mut last_row = vec![usize::MAX; names.len()];
+    for (row, (stack, &estimate)) in profile.stacks.keys().zip(rows).enumerate() {
+        for (height, function) in functions.path(stack).rev().map(|function| lasting[function as usize]).enumerate() {
+            if height == 0 {
+                sums[function][0].add(estimate);
+            }
+            if std::mem::replace(&mut last_row[function], row) != row {
+                sums[function][1].add(estimate);
+            }
+        }
+    }
+    names.into_iter().zip(sums).filter(|(_, [_, total])| total.value > 0.0).collect()
+}
