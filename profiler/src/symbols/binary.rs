@@ -57,9 +57,11 @@ impl Binary {
         &self.file
     }
 
-    /// Whether the file was cut short or extended in place, so that it is no longer what was mapped.
-    pub(super) fn resized(&self) -> bool {
+    /// Whether the file was written to in place, so that it is no longer what was mapped. Its change time would not
+    /// tell: deleting the file moves that too.
+    pub(super) fn overwritten(&self) -> bool {
         self.file.metadata().is_ok_and(|metadata| metadata.len() != self.identity.size)
+            || Headers::read(&self.file).and_then(|headers| headers.build_id) != self.module.build_id
     }
 
     /// A copy of our own vDSO, which every 64-bit process on this kernel shares.

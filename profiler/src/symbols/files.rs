@@ -61,7 +61,7 @@ impl Files {
         let mut failure = None;
         let mut chunks = missing.chunks(CHUNK).peekable();
         while let Some(chunk) = chunks.peek().filter(|_| known.depth != Depth::Nothing) {
-            if binary.resized() {
+            if binary.overwritten() {
                 (known.depth, failure) = (Depth::Nothing, Some("it was overwritten while in use".to_owned()));
                 break;
             }

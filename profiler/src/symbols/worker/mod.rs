@@ -24,10 +24,10 @@ use super::image::Sources;
 /// The hidden subcommand that runs [`serve`].
 pub const SUBCOMMAND: &str = "symbol-worker";
 
-/// For one question. Each miss halves it for a while, so that many slow files cannot add up to a hang.
+/// For one question. One that uses up half of it halves it for a while, so that many slow files do not add up to a hang.
 const DEADLINE: Duration = Duration::from_secs(20);
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(1);
-const MISSES_FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -47,8 +47,8 @@ pub enum Failure {
 #[derive(Default)]
 pub struct Worker {
     running: Option<Running>,
-    /// The shortened deadline, and when it was last missed.
-    missed: Option<(Duration, Instant)>,
+    /// The shortened deadline, and when it was set.
+    shortened: Option<(Duration, Instant)>,
 }
 
 struct Running {
@@ -65,24 +65,26 @@ impl Worker {
         mut sources: impl FnMut() -> io::Result<Sources>,
         question: Question,
     ) -> Result<Answer, Failure> {
-        let recent = self.missed.filter(|(_, when)| when.elapsed() < MISSES_FORGIVEN_AFTER);
+        let recent = self.shortened.filter(|(_, when)| when.elapsed() < FORGIVEN_AFTER);
         let deadline = recent.map_or(DEADLINE, |(deadline, _)| deadline);
         loop {
             let fresh = self.running.is_none();
             let mut running = self.running.take().map_or_else(Running::start, Ok)?;
             let sources = if running.loaded.contains(&id) { Ok(None) } else { sources().map(Some) };
             let sources = sources.map_err(|error| Failure::Start(error.to_string()))?;
-            match running.exchange(id, sources, question.clone(), deadline) {
+            let asked = Instant::now();
+            let reply = running.exchange(id, sources, question.clone(), deadline);
+            if asked.elapsed() > deadline / 2 {
+                self.shortened = Some(((deadline / 2).max(SHORTEST_DEADLINE), Instant::now()));
+            }
+            match reply {
                 Ok(Reply { answer, dropped }) => {
                     running.loaded.insert(id);
                     running.loaded.retain(|id| !dropped.contains(id));
                     self.running = Some(running);
                     return answer.map_err(Failure::Refused);
                 }
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    self.missed = Some(((deadline / 2).max(SHORTEST_DEADLINE), Instant::now()));
-                    return Err(Failure::Slow(deadline));
-                }
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => return Err(Failure::Slow(deadline)),
                 // It may have left for idleness just now, or have been filled up by other files.
                 Err(_) if !fresh => {}
                 Err(_) if running.end() == Some(libc::SIGBUS) => return Err(Failure::Truncated),
@@ -165,3 +167,35 @@ static BECOME_WORKER: extern "C" fn() = {
     }
     enter
 };
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Pid, Signal, getpgid, kill_process};
+
+    use super::*;
+
+    fn ask(worker: &mut Worker) -> Result<Pid, Failure> {
+        let sources =
+            || Ok(Sources { plan: Default::default(), files: [Some(tempfile::tempfile()?), None, None, None] });
+        worker.ask(1, sources, Question::Names(vec![0]))?;
+        Ok(Pid::from_child(&worker.running.as_ref().unwrap().child))
+    }
+
+    #[test]
+    fn a_child_that_dies_or_hangs_is_replaced() {
+        let mut worker = Worker::default();
+        let first = ask(&mut worker).unwrap();
+        assert_eq!(getpgid(Some(first)), Ok(first), "Ctrl-C would reach it");
+        kill_process(first, Signal::TERM).unwrap();
+        assert_eq!(ask(&mut worker).unwrap(), first);
+
+        kill_process(first, Signal::KILL).unwrap();
+        let second = ask(&mut worker).unwrap();
+        kill_process(second, Signal::STOP).unwrap();
+        worker.shortened = Some((Duration::from_millis(100), Instant::now()));
+        assert!(matches!(ask(&mut worker), Err(Failure::Slow(_))));
+
+        worker.shortened = None;
+        assert!(![first, second].contains(&ask(&mut worker).unwrap()));
+    }
+}
