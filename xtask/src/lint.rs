@@ -1,8 +1,9 @@
 //! Formatting and lints, for every language in the checkout. Any finding is a failure.
 
+use std::ffi::OsStr;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::arch::Arch;
 use crate::process::Checked;
@@ -16,6 +17,14 @@ pub fn all() -> Result<()> {
     linter("cppcheck", &["*.c"])?.args(c_options).arg("-D__x86_64__").run()?;
     linter("shellcheck", &["*.sh", ".ci/run"])?.run()?;
     linter("actionlint", &[".github/workflows/*"])?.run()?;
+    let unformatted = linter("gofmt", &["*.go"])?.arg("-l").text()?;
+    ensure!(unformatted.trim().is_empty(), "run `gofmt -w` on {unformatted}");
+    Command::new("go")
+        .env("PATH", tools::path())
+        .current_dir(files::checkout())
+        .args(["vet", "tests/workloads/go_profile.go"])
+        .run()?;
+    page_script()?;
 
     let deny = ["--", "--deny", "warnings"];
     // --all-targets alone leaves out the suites that plain `cargo test` does not run.
@@ -26,8 +35,18 @@ pub fn all() -> Result<()> {
     ebpf::cargo("clippy", Arch::HOST)?.arg("--all-features").args(deny).run()
 }
 
+/// The HTML page's script: its layout, its lints, and the types in its JSDoc comments.
+fn page_script() -> Result<()> {
+    const FOLDER: &str = "profiler/src/output/html";
+    let tool = |name: &str| tools::node_modules().join(".bin").join(name);
+    linter(tool("prettier"), &["*.js", "*.cjs", "*.ts"])?.args(["--check", "--print-width", "120"]).run()?;
+    let mut eslint = linter(tool("eslint"), &["*.js"])?;
+    eslint.env("NODE_PATH", tools::node_modules()).arg(format!("--config={FOLDER}/eslint.config.cjs")).run()?;
+    Command::new(tool("tsc")).env("PATH", tools::path()).arg("--project").arg(files::checkout().join(FOLDER)).run()
+}
+
 /// A command that runs `program` on the checkout's files that match `patterns`.
-fn linter(program: &str, patterns: &[&str]) -> Result<Command> {
+fn linter(program: impl AsRef<OsStr>, patterns: &[&str]) -> Result<Command> {
     let mut git = Command::new("git");
     git.current_dir(files::checkout()).args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
     let listed = git.args(patterns).text()?;

@@ -15,6 +15,7 @@ const DEBIAN: &[&str] = &[
     "bpftool",
     "bpftrace",
     "busybox-static",
+    "chromium",
     "cppcheck",
     "crun",
     "dwz",
@@ -36,7 +37,10 @@ const DEBIAN: &[&str] = &[
 ];
 
 /// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.
-const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("go-nocgo", "go")];
+const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("go-nocgo", "go"), ("nodejs", "npm")];
+
+/// npm packages that check the HTML page's script. Building and installing need none of them.
+const NPM: &[&str] = &["@eslint/js@9.39.5", "eslint@9.39.5", "globals@17.15.1", "prettier@3.10.3", "typescript@5.9.3"];
 
 /// Debian packages for building the eBPF objects.
 pub const EBPF: &[&str] = &["llvm"];
@@ -59,6 +63,7 @@ pub fn install_all() -> Result<()> {
             conda(&conda_prefix(package), &[package])?;
         }
     }
+    npm()?;
     for (component, subcommand) in [("rustfmt", "fmt"), ("clippy", "clippy")] {
         if cargo::command().args([subcommand, "--version"]).text().is_err() {
             eprintln!("installing {component} with rustup");
@@ -102,6 +107,23 @@ pub fn update_lists(mut apt: Command) {
     if let Err(error) = apt.arg("update").run() {
         eprintln!("warning: {error:#}; going on with the sources that answered");
     }
+}
+
+/// Where the [`NPM`] packages are.
+pub fn node_modules() -> PathBuf {
+    files::cache().join("npm/node_modules")
+}
+
+fn npm() -> Result<()> {
+    let mut packages = NPM.iter().filter_map(|package| package.rsplit_once('@'));
+    if packages.all(|(name, _)| node_modules().join(name).exists()) {
+        return Ok(());
+    }
+    let prefix = files::cache().join("npm");
+    eprintln!("installing with npm into {}: {}", prefix.display(), NPM.join(" "));
+    let _lock = files::lock_cache()?;
+    let options = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"];
+    Command::new("npm").env("PATH", path()).args(options).arg(prefix).args(NPM).run()
 }
 
 fn conda_prefix(package: &str) -> PathBuf {

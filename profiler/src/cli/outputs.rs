@@ -17,6 +17,8 @@ const ENDINGS: &[(&str, Format)] = &[
     (".pb.gz", Format::Pprof),
     (".pprof", Format::Pprof),
     (".svg", Format::Svg),
+    (".html", Format::Html),
+    (".htm", Format::Html),
     (".txt", Format::Table),
 ];
 

@@ -3,6 +3,7 @@
 pub mod diff;
 pub mod file;
 mod folded;
+mod html;
 mod json;
 pub mod load;
 mod pprof;
@@ -32,6 +33,8 @@ pub enum Format {
     Pprof,
     /// A flame graph
     Svg,
+    /// One page with a flame graph, tables and histograms
+    Html,
 }
 
 /// What a table ranks, and what a flame graph is split by at its root.
@@ -82,6 +85,7 @@ pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Writ
         Format::Json => json::write(profile, out),
         Format::Folded => folded::write(profile, view, out),
         Format::Pprof => pprof::write(profile, out),
+        Format::Html => html::write(profile, view, out),
         Format::Svg => svg::write(profile, view, out),
     }
 }

@@ -88,10 +88,12 @@ proptest! {
 
     #[test]
     fn names_stay_text(profile in arbitrary()) {
-        for format in [Format::Table, Format::Folded, Format::Svg] {
+        for format in [Format::Table, Format::Folded, Format::Svg, Format::Html] {
             let acts = |c: char| c.is_control() && !"\n\t".contains(c) || c == '\u{202e}';
             prop_assert!(!text(&profile, format).contains(acts), "{format:?}");
         }
+        let html = text(&profile, Format::Html);
+        prop_assert_eq!((html.matches("</script>").count(), html.find("<!--")), (2, None));
         let svg = text(&profile, Format::Svg);
         prop_assert_eq!(svg.find('\u{ffff}'), None);
         prop_assert_eq!(svg.matches("</script>").count(), svg.matches("<script").count());

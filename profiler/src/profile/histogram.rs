@@ -28,6 +28,11 @@ impl Histogram {
         low + (high - low) / 2
     }
 
+    /// What tables show: p50, p90, p99, p99.9 and the maximum.
+    pub fn summary(&self) -> [u64; 5] {
+        [0.5, 0.9, 0.99, 0.999, 1.0].map(|q| self.quantile(q))
+    }
+
     /// The range in which the `rank`th smallest value lies, counting from 1.
     pub fn bounds_at(&self, rank: u64) -> (u64, u64) {
         if self.count == 0 {

@@ -1,5 +1,7 @@
 //! What reports say about a profile as a whole: the value to rank by, ratios, how far to trust it, and whose it is.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::{Cgroup, Container, Frame, Histogram, Profile, Stack, Status, Sums, sum};
@@ -148,12 +150,43 @@ impl Profile {
         } else if all(Status::NotSupported) {
             "this machine supports none of the events; `profiler list` shows those that it does"
         } else if self.events.iter().all(|event| event.status != Status::Counted) {
-            "no event was ever counted: the target did not run, or other users held every hardware counter"
+            "nothing was counted: the target did not run, or others held every hardware counter"
         } else if self.events.iter().all(|event| event.total == 0) {
-            "the target was idle or too brief, or caused none of these events; capture for longer, or under load"
+            "the target was idle, too brief, or caused no such event; capture longer, or under load"
         } else {
-            "the target ran for less than one sampling period; capture for longer, raise -F or lower -c"
+            "the target ran for less than one sampling period; capture longer, raise -F or lower -c"
         })
+    }
+
+    /// The sums of each cgroup. Its values also hold what is in no stack.
+    pub fn sums_by_cgroup(&self) -> BTreeMap<&str, Sums> {
+        let zero = || Sums { samples: 0, values: vec![0; self.columns.len()] };
+        let mut all: BTreeMap<&str, Sums> = BTreeMap::new();
+        self.stacks.iter().for_each(|(stack, sums)| all.entry(&stack.cgroup).or_insert_with(zero).add(sums));
+        for (path, cgroup) in &self.cgroups {
+            let sums = all.entry(path).or_insert_with(zero);
+            sums.samples = sums.samples.max(sum(cgroup.sources().map(|(_, histogram)| histogram.count)));
+            for (value, column) in sums.values.iter_mut().zip(&self.columns) {
+                let measured = cgroup.histograms.get(&column.key).map(|histogram| histogram.sum);
+                *value = cgroup.values.get(&column.key).copied().or(measured).unwrap_or(*value);
+            }
+        }
+        all
+    }
+
+    /// The name and sums of each process, by cgroup and PID. A process is named after its busiest thread.
+    pub fn sums_by_process(&self) -> BTreeMap<(&str, u32), (String, Sums)> {
+        let mut threads: BTreeMap<(&str, u32), BTreeMap<&str, Sums>> = BTreeMap::new();
+        for (stack, sums) in &self.stacks {
+            threads.entry((&stack.cgroup, stack.pid)).or_default().entry(&stack.comm).or_default().add(sums);
+        }
+        let process = |pid: u32, threads: BTreeMap<&str, Sums>| {
+            let mut sums = Sums::default();
+            threads.values().for_each(|thread| sums.add(thread));
+            let busiest = threads.iter().max_by_key(|(_, thread)| thread.samples).map_or("", |(comm, _)| comm);
+            (if pid == 0 { "[no process]".into() } else { format!("{busiest} ({pid})") }, sums)
+        };
+        threads.into_iter().map(|(key, threads)| (key, process(key.1, threads))).collect()
     }
 
     /// What people call the cgroup at `path`: its container's name, or else the path.

@@ -31,7 +31,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<
     let limit = view.limit.unwrap_or(ROWS);
     for (source, rows) in &mut sources {
         rows.sort_by_cached_key(|(_, _, histogram)| Reverse((histogram.quantile(0.99), histogram.max)));
-        writeln!(out, "\n{}{}", printable(source), meaning(source, &rows[0].2.unit))?;
+        writeln!(out, "\n{}", printable(&heading(source, &rows[0].2.unit)))?;
         let named = rows.iter().take(limit).map(|&(path, _, histogram)| (cgroup_label(profile, path), histogram));
         percentiles("cgroup", named).write(view.width, out)?;
         left_out(rows.len(), limit, out)?;
@@ -42,25 +42,29 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<
     Ok(())
 }
 
-/// What the values of a source are, to follow its name.
-fn meaning(source: &str, unit: &str) -> String {
-    let what = match source.split(':').next().unwrap_or_default() {
-        "runq" => ": time runnable but waiting for a CPU",
-        "offcpu" => ": time blocked",
-        "syscall" => ": time in the system call",
-        "block" => ": time for a block I/O request",
-        "mem" => ": time for a load",
-        "fn" => ": time in the function",
+/// What the values of a source are, if it is one of ours.
+pub fn meaning(source: &str) -> &'static str {
+    match source.split(':').next().unwrap_or_default() {
+        "runq" => "time runnable but waiting for a CPU",
+        "offcpu" => "time blocked",
+        "syscall" => "time in the system call",
+        "block" => "time for a block I/O request",
+        "mem" => "time for a load",
+        "fn" => "time in the function",
         _ => "",
-    };
-    if ["ns", "bytes", "count", ""].contains(&unit) { what.into() } else { format!("{what}, in {}", printable(unit)) }
+    }
+}
+
+fn heading(source: &str, unit: &str) -> String {
+    let what = if meaning(source).is_empty() { source.into() } else { format!("{source}: {}", meaning(source)) };
+    if ["ns", "bytes", "count", ""].contains(&unit) { what } else { format!("{what}, in {unit}") }
 }
 
 fn percentiles<'a>(noun: &str, rows: impl Iterator<Item = (String, &'a Histogram)>) -> Grid {
     let mut grid = Grid::default();
     grid.row(["count", "p50", "p90", "p99", "p99.9", "max", "sum", noun]);
     for (name, histogram) in rows {
-        let values = [0.5, 0.9, 0.99, 0.999, 1.0].map(|q| histogram.quantile(q)).into_iter().chain([histogram.sum]);
+        let values = histogram.summary().into_iter().chain([histogram.sum]);
         let values = values.map(|value| amount(value, &histogram.unit));
         grid.row([grouped(histogram.count)].into_iter().chain(values).chain([name]));
     }

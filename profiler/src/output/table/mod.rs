@@ -3,10 +3,14 @@
 pub mod grid;
 mod latency;
 mod ranking;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Write};
 
 use anyhow::Result;
+
+pub use latency::meaning;
 
 use super::View;
 use super::units::{amount, counted, grouped, percent};
@@ -22,7 +26,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> 
     }
     latency::write(profile, view, out)?;
     ranking::write(profile, view, measure, out)?;
-    Ok(notes(&profile.notes, out)?)
+    Ok(notes(&[profile.notes.clone(), losses(profile)].concat(), out)?)
 }
 
 /// Writes each note on a line of its own, after a blank one.
@@ -54,25 +58,26 @@ pub fn over(profile: &Profile) -> String {
 
 /// How many samples there are, and the shares of them that say less than they should.
 pub fn trust(profile: &Profile) -> String {
-    let (samples, quality) = (&profile.samples, profile.quality());
-    let reasons: Vec<_> = samples.dropped.iter().filter(|(_, count)| **count > 0).map(|(why, _)| &**why).collect();
-    format!(
-        "{}: {} dropped{}, {} truncated, {} unnamed{}",
-        if samples.seen == 0 && profile.why_empty().is_none() {
-            "samples not counted".into()
-        } else {
-            counted(samples.seen, "sample")
-        },
-        percent(quality.dropped),
-        if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join(", ")) },
-        percent(quality.truncated),
-        percent(quality.unnamed),
-        if samples.skipped == 0 {
-            String::new()
-        } else {
-            format!("; the kernel skipped {} more", grouped(samples.skipped))
-        },
-    )
+    let quality = profile.quality();
+    let [dropped, truncated, unnamed] = [quality.dropped, quality.truncated, quality.unnamed].map(percent);
+    format!("{}: {dropped} dropped, {truncated} truncated, {unnamed} unnamed", sample_count(profile))
+}
+
+pub fn sample_count(profile: &Profile) -> String {
+    match profile.samples.seen {
+        0 if profile.why_empty().is_none() => "samples not counted".into(),
+        seen => counted(seen, "sample"),
+    }
+}
+
+/// A sentence for each way in which samples were lost.
+pub fn losses(profile: &Profile) -> Vec<String> {
+    let dropped = profile.samples.dropped.iter().filter(|(_, count)| **count > 0);
+    let mut all: Vec<_> = dropped.map(|(why, &count)| format!("{} dropped: {why}", counted(count, "stack"))).collect();
+    if profile.samples.skipped > 0 {
+        all.push(format!("the kernel skipped about {}", counted(profile.samples.skipped, "sample")));
+    }
+    all
 }
 
 fn status_text(status: Status) -> &'static str {

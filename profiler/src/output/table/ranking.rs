@@ -1,7 +1,6 @@
 //! Cgroups, processes and functions, ranked by one value, with a column for each counter and ratio.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::grid::Grid;
@@ -53,32 +52,14 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
 }
 
 fn cgroups(profile: &Profile) -> Vec<Row> {
-    let zero = || Sums { samples: 0, values: vec![0; profile.columns.len()] };
-    let mut all: BTreeMap<&str, Sums> = BTreeMap::new();
-    profile.stacks.iter().for_each(|(stack, sums)| all.entry(&stack.cgroup).or_insert_with(zero).add(sums));
-    // A cgroup's own totals also hold what is in no stack.
-    for (path, cgroup) in &profile.cgroups {
-        for (value, Column { key, .. }) in all.entry(path).or_insert_with(zero).values.iter_mut().zip(&profile.columns)
-        {
-            *value = cgroup.values.get(key).copied().or(cgroup.histograms.get(key).map(|h| h.sum)).unwrap_or(*value);
-        }
-    }
-    all.into_iter().map(|(path, sums)| Row { name: cgroup_label(profile, path), sums, total: None }).collect()
+    let row = |(path, sums)| Row { name: cgroup_label(profile, path), sums, total: None };
+    profile.sums_by_cgroup().into_iter().map(row).collect()
 }
 
 fn processes(profile: &Profile) -> Vec<Row> {
-    let mut threads: BTreeMap<(&str, u32), BTreeMap<&str, Sums>> = BTreeMap::new();
-    for (stack, sums) in &profile.stacks {
-        threads.entry((&stack.cgroup, stack.pid)).or_default().entry(&stack.comm).or_default().add(sums);
-    }
-    let row = |((path, pid), threads): ((&str, u32), BTreeMap<&str, Sums>)| {
-        let mut sums = Sums::default();
-        threads.values().for_each(|thread| sums.add(thread));
-        let busiest = threads.iter().max_by_key(|(_, thread)| thread.samples).map_or("", |(comm, _)| comm);
-        let process = if pid == 0 { "[no process]".into() } else { format!("{busiest} ({pid})") };
-        Row { name: format!("{process} in {}", profile.cgroup_name(path)), sums, total: None }
-    };
-    threads.into_iter().map(row).collect()
+    let row =
+        |((path, _), (name, sums))| Row { name: format!("{name} in {}", profile.cgroup_name(path)), sums, total: None };
+    profile.sums_by_process().into_iter().map(row).collect()
 }
 
 fn functions(profile: &Profile, measure: Measure) -> Vec<Row> {

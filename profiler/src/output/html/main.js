@@ -1,0 +1,177 @@
+// Reads the data, keeps what the reader chose, and has each part of the page show it.
+
+import { button, element, keepingFocus, part, typed } from "./dom.js";
+import { Flame } from "./flame.js";
+import { amount, pageStart } from "./format.js";
+import { Histograms } from "./histograms.js";
+import { FunctionTables, showContainers } from "./rankings.js";
+import { Table } from "./table.js";
+import { Tree } from "./tree.js";
+
+const MOST_PROCESSES = 200;
+/** A share of samples dropped, truncated or unnamed stands out from this percentage up. */
+const WORRYING = 5;
+
+/** @type {Page} */
+const page = JSON.parse(part("data").textContent ?? "");
+/** @type {Choice} */
+const choice = { column: page.column, ratio: -1, cgroup: -1, process: -1, tail: -1, detail: -1, search: "" };
+
+/** @type {Choose} */
+function choose(change) {
+  Object.assign(choice, change);
+  keepingFocus(showAll);
+}
+
+const tree = new Tree(page);
+const flame = new Flame(tree, (detail) => choose({ detail }));
+const histograms = new Histograms(page, choose);
+const functionTables = new FunctionTables(tree, choose);
+const containers = new Table("container", 8, (row) =>
+  choose({ cgroup: row === choice.cgroup ? -1 : row, process: -1 }),
+);
+const counted = [...page.columns.keys()].filter((index) => page.columns[index].status === "counted");
+
+function showHeader() {
+  document.title = `${page.title} · profiler`;
+  part("title").textContent = page.title;
+  part("when").textContent = page.start_ms
+    ? `· ${new Date(page.start_ms).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long" })}`
+    : "";
+  const meanings = [
+    ["dropped", "lost their stack"],
+    ["truncated", "do not reach their root"],
+    ["unnamed", "end in code with no name"],
+  ];
+  const shares = meanings.map(([word, meaning], at) => {
+    const worrying = parseFloat(page.shares[at].replace(">", "")) >= WORRYING;
+    return element(
+      "li",
+      { class: worrying ? "warn" : "", title: `Samples that ${meaning}` },
+      `${page.shares[at]} ${word}`,
+    );
+  });
+  part("trust").append(element("li", {}, page.samples), ...shares);
+  const notes = page.why_empty ? [`No samples: ${page.why_empty}.`, ...page.notes] : page.notes;
+  part("notes").append(...notes.map((note) => element("li", {}, note)));
+  if (page.columns.some((column) => column.estimate)) {
+    part("estimates").textContent = "~ an estimate: read at another event's samples, or scaled from part of the time";
+  }
+}
+
+/** The known ratios, then each other counter against the one that gives the size. @returns {Ratio[]} */
+function ratios() {
+  const others = counted.filter((index) => index !== choice.column && index < page.columns.length - 1);
+  const against = others.map((numerator) => {
+    const name = `${page.columns[numerator].key} per ${page.columns[choice.column].key}`;
+    return { name, numerator, denominator: choice.column, percent: false };
+  });
+  return [...page.ratios, ...against];
+}
+
+/** Whether the search finds each function, if there is a search. */
+function searched() {
+  const text = choice.search.trim();
+  if (!text) return undefined;
+  let pattern = new RegExp(text.replace(/[^\w\s]/g, "\\$&"), "i");
+  try {
+    if (/^\/.+\/$/.test(text)) pattern = new RegExp(text.slice(1, -1), "i");
+  } catch {
+    // Not a regular expression, or not yet: it is searched for as text.
+  }
+  return page.functions.map((name) => pattern.test(name));
+}
+
+/** The busiest processes of the chosen cgroup. @returns {[number, string][]} */
+function processes() {
+  const sums = new Float64Array(page.processes.length);
+  page.rows.process.forEach((process, row) => (sums[process] += page.rows.values[choice.column][row]));
+  const listed = [...sums.keys()].filter(
+    (index) => choice.cgroup < 0 || page.processes[index].cgroup === choice.cgroup,
+  );
+  listed.sort((a, b) => sums[b] - sums[a]);
+  return listed
+    .filter((index, rank) => rank < MOST_PROCESSES || index === choice.process)
+    .map((index) => [index, page.processes[index].name]);
+}
+
+/** @param {string} id @param {[number, string][]} options @param {number} chosen */
+function showOptions(id, options, chosen) {
+  typed(id, HTMLSelectElement).replaceChildren(
+    ...options.map(([value, text]) => new Option(text, String(value), false, value === chosen)),
+  );
+}
+
+function showControls() {
+  showOptions(
+    "value",
+    counted.map((index) => [index, (page.columns[index].estimate ? "~" : "") + page.columns[index].key]),
+    choice.column,
+  );
+  showOptions(
+    "colour",
+    [
+      [-1, "kind of code"],
+      ...ratios()
+        .map(({ name }) => name)
+        .entries(),
+    ],
+    choice.ratio,
+  );
+  showOptions("process", [[-1, "all"], ...processes()], choice.process);
+  const filters = [];
+  if (choice.cgroup >= 0) {
+    filters.push(
+      button(
+        "cgroup",
+        () => choose({ cgroup: -1 }),
+        { title: "Show all containers" },
+        page.cgroups[choice.cgroup].name,
+      ),
+    );
+  }
+  if (choice.tail >= 0) {
+    const { key, unit } = page.columns[choice.column];
+    const text = `${key === "samples" ? "weight" : key} ≥ ${amount(pageStart(choice.tail), key === "samples" ? page.columns[0].unit : unit)}`;
+    filters.push(button("tail", () => choose({ tail: -1 }), { title: "Show all weights" }, text));
+  }
+  part("filters").replaceChildren(...filters);
+}
+
+function showAll() {
+  const found = searched();
+  tree.filter(choice);
+  showContainers(page, containers, choice);
+  histograms.show(choice);
+  showControls();
+  functionTables.show(choice, found);
+  flame.show(choice.column, ratios()[choice.ratio], found);
+}
+
+function listen() {
+  /** @param {string} id @param {(value: number) => Partial<Choice>} change */
+  const onSelect = (id, change) => {
+    const select = typed(id, HTMLSelectElement);
+    select.addEventListener("change", () => choose(change(Number(select.value))));
+  };
+  onSelect("value", (column) => ({ column, ratio: choice.ratio < page.ratios.length ? choice.ratio : -1 }));
+  onSelect("colour", (ratio) => ({ ratio }));
+  onSelect("process", (process) => ({ process }));
+  const search = typed("search", HTMLInputElement);
+  search.addEventListener("input", () => choose({ search: search.value }));
+  addEventListener("keydown", (event) => {
+    if (event.key === "/" && event.target !== search) {
+      event.preventDefault();
+      search.focus();
+    }
+  });
+}
+
+showHeader();
+part("containers").append(containers.element);
+part("containers-section").hidden = !page.cgroups.some((group) => group.path.startsWith("/"));
+part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
+listen();
+showAll();
+// How long the reader waited, for the benchmark.
+document.documentElement.dataset.readyMs = performance.now().toFixed(0);

@@ -1,0 +1,148 @@
+// The tables of containers and functions, and one function's callers and callees.
+
+import { element, part } from "./dom.js";
+import { amount, counter, percent, ratioText } from "./format.js";
+import { P99 } from "./histograms.js";
+import { Table, shareCell } from "./table.js";
+
+/**
+ * A table column for each counter and ratio.
+ * @param {Page} page @param {(column: Column) => boolean} isEstimate
+ * @param {(row: number, column: number) => number} value
+ * @returns {TableColumn<number>[]}
+ */
+function counterColumns(page, isEstimate, value) {
+  const marked = (/** @type {string} */ title, /** @type {number[]} */ ...columns) => {
+    return columns.some((column) => isEstimate(page.columns[column])) ? `~${title}` : title;
+  };
+  /** @type {TableColumn<number>[]} */
+  const columns = page.columns.map((column, index) => ({
+    title: marked(column.key, index),
+    value: (row) => value(row, index),
+    cell: (row) => counter(value(row, index), column),
+  }));
+  for (const ratio of page.ratios) {
+    const of = (/** @type {number} */ row) => value(row, ratio.numerator) / value(row, ratio.denominator);
+    columns.push({
+      title: marked(ratio.name, ratio.numerator, ratio.denominator),
+      value: (row) => (Number.isFinite(of(row)) ? of(row) : -1),
+      cell: (row) => ratioText(page, ratio, of(row)),
+    });
+  }
+  return columns;
+}
+
+/** @param {string} title @param {ArrayLike<number>} values @param {number} whole @returns {TableColumn<number>} */
+function shareColumn(title, values, whole) {
+  return { title, value: (row) => values[row], cell: (row) => shareCell(values[row] / whole) };
+}
+
+/** @param {Page} page @param {Table} table @param {Choice} choice */
+export function showContainers(page, table, choice) {
+  const { cgroups } = page;
+  const values = cgroups.map((group) => group.values[choice.column]);
+  /** @type {TableColumn<number>[]} */
+  const columns = [
+    {
+      title: "container",
+      value: (row) => `${cgroups[row].name} ${cgroups[row].path}`,
+      cell: (row) => {
+        const { name, path } = cgroups[row];
+        return element("span", {}, name, name === path ? "" : element("small", {}, path));
+      },
+    },
+    shareColumn(
+      "share",
+      values,
+      values.reduce((a, b) => a + b, 0),
+    ),
+    ...counterColumns(
+      page,
+      (column) => column.scaled,
+      (row, column) => cgroups[row].values[column],
+    ),
+  ];
+  for (const source of new Set(cgroups.flatMap((group) => group.histograms.map((histogram) => histogram.source)))) {
+    const of = (/** @type {number} */ row) => cgroups[row].histograms.find((histogram) => histogram.source === source);
+    columns.push({
+      title: `${source} p99`,
+      value: (row) => of(row)?.quantiles[P99] ?? -1,
+      cell: (row) => {
+        const histogram = of(row);
+        return histogram ? amount(histogram.quantiles[P99], histogram.unit) : "-";
+      },
+    });
+  }
+  const active = [...cgroups.keys()].filter(
+    (row) => cgroups[row].values.some(Boolean) || cgroups[row].histograms.length,
+  );
+  table.show(columns, active, choice.cgroup);
+}
+
+export class FunctionTables {
+  /** @param {import("./tree.js").Tree} tree @param {Choose} choose */
+  constructor(tree, choose) {
+    const pick = (/** @type {number} */ detail) => choose({ detail });
+    this.tree = tree;
+    this.top = new Table("function", 20, pick);
+    this.callers = new Table("caller", 8, pick);
+    this.callees = new Table("callee", 8, pick);
+    part("functions").append(this.top.element);
+  }
+
+  /** @param {string} title @returns {TableColumn<number>} */
+  nameColumn(title) {
+    const { functions } = this.tree.page;
+    return { title, value: (row) => functions[row], cell: (row) => element("span", { class: "code" }, functions[row]) };
+  }
+
+  /** @param {Choice} choice @param {boolean[] | undefined} found */
+  show({ column, detail }, found) {
+    const { tree } = this;
+    const whole = tree.totals(column)[0];
+    const own = tree.page.columns.map((_, index) => tree.own(index));
+    const total = tree.gather(column, (node) => tree.function[node]);
+    const rows = [...total.keys()].filter((row) => total[row] > 0 && (!found || found[row]));
+    const hottest = rows.reduce((best, row) => (own[column][row] > own[column][best] ? row : best), rows[0]);
+    const chosen = total[detail] > 0 ? detail : hottest;
+    const shares = [shareColumn("self", own[column], whole), shareColumn("total", total, whole)];
+    const counters = counterColumns(
+      tree.page,
+      (each) => each.estimate,
+      (row, index) => own[index][row],
+    );
+    this.top.show([this.nameColumn("function"), ...shares, ...counters], rows, chosen);
+
+    part("detail").hidden = rows.length === 0;
+    if (rows.length === 0) return;
+    const [self, above] = [
+      (/** @type {number} */ node) => tree.function[node],
+      (/** @type {number} */ node) => self(tree.parent[node]),
+    ];
+    const { key, unit } = tree.page.columns[column];
+    const facts = `${amount(total[chosen], unit)} ${key} with its callees; ${percent(own[column][chosen] / total[chosen])} its own`;
+    part("detail").replaceChildren(
+      element("h3", { class: "code" }, tree.page.functions[chosen]),
+      element("p", { class: "quiet" }, facts),
+      this.neighbours(
+        this.callers,
+        "called by",
+        tree.gather(column, (node) => (self(node) === chosen ? above(node) : -1)),
+        total[chosen],
+      ),
+      this.neighbours(
+        this.callees,
+        "calls",
+        tree.gather(column, (node) => (above(node) === chosen ? self(node) : -1)),
+        total[chosen],
+      ),
+    );
+  }
+
+  /** @param {Table} table @param {string} title @param {Float64Array} values @param {number} whole */
+  neighbours(table, title, values, whole) {
+    const rows = [...values.keys()].filter((row) => values[row] > 0);
+    table.show([this.nameColumn(title), shareColumn("share", values, whole)], rows, -1);
+    return rows.length > 0 ? table.element : "";
+  }
+}

@@ -1,0 +1,97 @@
+// All stacks as one call tree, in flat arrays, so that a million nodes cost a few passes and no objects.
+//
+// Nodes are numbered in preorder: node 0 is the root, and a node's descendants are those from it up to its `end`.
+
+export class Tree {
+  /** @param {Page} page */
+  constructor(page) {
+    const { paths, process } = page.rows;
+    let size = 1;
+    for (let at = 0; at < paths.length; at += 2 + paths[at + 1]) size += paths[at + 1];
+    this.page = page;
+    this.size = size;
+    /** Each node's function. The root has none. */
+    this.function = new Int32Array(size).fill(-1, 0, 1);
+    this.parent = new Int32Array(size);
+    this.end = new Int32Array(size);
+    /** The node that each row ends in. */
+    this.leaf = new Int32Array(process.length);
+
+    const path = [0];
+    for (let row = 0, at = 0, node = 1; row < process.length; row++) {
+      let depth = paths[at++];
+      for (let fresh = paths[at++]; fresh > 0; fresh--) {
+        this.function[node] = paths[at++];
+        this.parent[node] = path[depth++];
+        path[depth] = node++;
+      }
+      this.leaf[row] = path[depth];
+    }
+    for (let node = size - 1; node >= 0; node--) {
+      this.end[node] ||= node + 1;
+      this.end[this.parent[node]] ||= this.end[node];
+    }
+
+    /** The rows that pass the filters. @type {number[]} */
+    this.rows = [];
+    this.filters = "";
+    /** @type {Map<number, Float64Array>} */
+    this.cache = new Map();
+  }
+
+  /** @param {Choice} choice */
+  filter({ cgroup, process, tail }) {
+    const filters = [cgroup, process, tail].join();
+    if (filters === this.filters) return;
+    const { rows, processes } = this.page;
+    this.filters = filters;
+    this.cache.clear();
+    this.rows = [];
+    rows.process.forEach((own, row) => {
+      const chosen = (process < 0 || own === process) && (cgroup < 0 || processes[own].cgroup === cgroup);
+      if (chosen && rows.page[row] >= tail) this.rows.push(row);
+    });
+  }
+
+  /** Each node's value with that of its descendants. @param {number} column */
+  totals(column) {
+    let totals = this.cache.get(column);
+    if (!totals) {
+      totals = new Float64Array(this.size);
+      const values = this.page.rows.values[column];
+      for (const row of this.rows) totals[this.leaf[row]] += values[row];
+      for (let node = this.size - 1; node > 0; node--) totals[this.parent[node]] += totals[node];
+      this.cache.set(column, totals);
+    }
+    return totals;
+  }
+
+  /** Each function's value in the stacks that end in it. @param {number} column */
+  own(column) {
+    const own = new Float64Array(this.page.functions.length);
+    const values = this.page.rows.values[column];
+    for (const row of this.rows) {
+      if (this.leaf[row] > 0) own[this.function[this.leaf[row]]] += values[row];
+    }
+    return own;
+  }
+
+  /**
+   * Adds up nodes under the function that `owner` gives each, or -1 for none. A node below one that already counted
+   * for the same function does not count again, so recursion adds nothing twice.
+   * @param {number} column @param {(node: number) => number} owner
+   */
+  gather(column, owner) {
+    const totals = this.totals(column);
+    const sums = new Float64Array(this.page.functions.length);
+    const countedUpTo = new Int32Array(sums.length);
+    for (let node = 1; node < this.size; node = totals[node] > 0 ? node + 1 : this.end[node]) {
+      const index = owner(node);
+      if (index >= 0 && node >= countedUpTo[index]) {
+        sums[index] += totals[node];
+        countedUpTo[index] = this.end[node];
+      }
+    }
+    return sums;
+  }
+}
