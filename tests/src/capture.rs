@@ -20,7 +20,7 @@ pub fn profiler_path() -> PathBuf {
 /// A command that runs the binary under test.
 pub fn profiler() -> Command {
     let mut command = Command::new(profiler_path());
-    command.stdin(Stdio::null());
+    command.stdin(Stdio::null()).env_remove("DEBUGINFOD_URLS");
     command
 }
 

@@ -3,6 +3,7 @@
 mod capture;
 mod cgroup;
 mod guest;
+mod names;
 mod process;
 mod profile;
 mod test_pmu;
@@ -10,6 +11,7 @@ mod test_pmu;
 pub use capture::{Run, capture, profiler, profiler_path, workload};
 pub use cgroup::Cgroup;
 pub use guest::{guest_name, in_guest, require_guest};
+pub use names::{check_container, record_command};
 pub use process::{Guard, free_port, wait_for_port, wait_until};
 pub use profile::{Profile, Stack, assert_near};
 pub use test_pmu::{Delivered, TestPmu};

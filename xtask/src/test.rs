@@ -131,6 +131,10 @@ impl Args {
         for workload in files::below(built.workloads.as_deref().context("cargo did not build the workloads")?)? {
             machine.image.add(&workload)?;
         }
+        if guest.arch() == Arch::HOST {
+            machine.image.add_as(Path::new("/usr/bin/crun"), Path::new("/bin/crun"))?;
+            machine.image.add_as(Path::new("/usr/sbin/runc"), Path::new("/bin/runc"))?;
+        }
         let filter: Vec<_> = self.filter.iter().map(quote).collect();
         let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
         for suite in suites {

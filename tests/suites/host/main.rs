@@ -1,2 +1,5 @@
 //! Tests that need Debian's programs, such as perf, redis and Go, and so run on the host alone. They may profile only
 //! processes and cgroups that they made.
+
+mod names;
+mod real_programs;

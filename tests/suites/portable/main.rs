@@ -2,3 +2,5 @@
 //! profile only processes and cgroups that they made.
 
 mod harness;
+mod names;
+mod symbol_worker;

@@ -37,11 +37,13 @@ impl Dwarf {
     pub fn symbols(&self, address: u64, listed: Option<&str>) -> Option<Vec<Symbol>> {
         let found = self.0.find_sym(address, &FindSymOpts::CodeInfoAndInlined).ok()?.ok()?;
         // Functions that the linker discarded are all said to be at 0, from where a long one reaches into real code.
-        if found.addr == 0 || listed.is_some_and(|name| name.ends_with("@plt")) {
+        if found.addr == 0 && found.size.is_some() || listed.is_some_and(|name| name.ends_with("@plt")) {
             return None;
         }
-        // Without a size it is blazesym's guess from the nearest symbol.
-        let described = found.size.map(|_| demangle(found.name.as_bytes())).filter(|name| !name.is_empty());
+        // A function in several pieces has neither address nor size. With only an address, the name is blazesym's guess
+        // from the nearest symbol.
+        let guessed = found.size.is_none() && found.addr != 0;
+        let described = Some(demangle(found.name.as_bytes())).filter(|name| !guessed && !name.is_empty());
         // The table has the public one of several aliases, but also the compiler's suffixes, as in `parse.isra.0`.
         let name = match (listed, described) {
             (Some(listed), Some(name)) if listed.strip_prefix(&name).is_some_and(|it| it.starts_with('.')) => name,

@@ -11,6 +11,17 @@ fn every_linker_and_layout() {
 }
 
 #[test]
+fn a_function_with_a_cold_part_is_one_function() {
+    let folder = Folder::new();
+    folder.write("app.c", "void abort(void);\nint main(int count, char **) { if (count > 5) abort(); return 0; }");
+    folder.sh("gcc -O2 -g -freorder-blocks-and-partition app.c -o full");
+    let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("full"));
+    for part in ["main", "main.cold"] {
+        assert_eq!(name(&mut symbolizer, &binary, folder.offset(part)), "main:2");
+    }
+}
+
+#[test]
 fn a_stripped_function_does_not_get_its_neighbours_name() {
     // The second keeps the start-up code's symbols, which have no size.
     for strip in ["strip app", "strip -N hidden -N shown app"] {
