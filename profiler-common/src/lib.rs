@@ -4,6 +4,13 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod bucket;
+pub mod config;
+pub mod hash;
+pub mod maple;
+pub mod memory_level;
+pub mod records;
+pub mod tables;
+pub mod unwind;
 
 /// Settings that make a property test repeatable.
 #[cfg(test)]

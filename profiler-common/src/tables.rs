@@ -1,0 +1,240 @@
+//! The tables that the programs write and userspace reads through shared memory.
+//!
+//! Rows and pages come in two halves. The programs write the half that [`Control::epoch`] names; userspace flips the
+//! epoch, waits for running programs, and then has the other half to itself.
+
+use crate::bucket;
+use crate::config::{GROUP_SIZE, SOURCES};
+
+/// Slots, after the main ones, for rows that have lost all but their cgroup.
+pub const SPILL_ROWS: u32 = 4096;
+/// Slots, after those, that are reserved for each source and kind, so that a value always has somewhere to go.
+pub const LAST_ROWS: u32 = SOURCES as u32 * kind::COUNT;
+/// In place of a cgroup id: there was no room to record which.
+pub const UNKNOWN_CGROUP: u64 = u64::MAX;
+/// Buckets in the sets of stacks, files and cgroups that userspace has been told about.
+pub const STACK_BUCKETS: u32 = 16384;
+pub const FILE_BUCKETS: u32 = 2048;
+pub const CGROUP_BUCKETS: u32 = 8192;
+/// The largest PID that Linux hands out, plus one.
+pub const PID_LIMIT: u32 = 1 << 22;
+/// Walks that can be under way on one CPU, each interrupting the last.
+pub const WALKS_PER_CPU: u32 = 4;
+/// One run in this many times itself. A prime, so that it does not fall in step with a workload.
+pub const TIMED_EVERY: u64 = 31;
+
+/// Four ids that userspace has been told about, or zeros.
+pub type Bucket = [u64; 4];
+
+/// The bucket for `id` among `buckets`, a power of two.
+#[inline(always)]
+pub const fn bucket_of(id: u64, buckets: u32) -> u32 {
+    (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32 & (buckets - 1)
+}
+
+/// Bits by which a cgroup's id is shifted in its bucket, to make room for its mask of scopes.
+pub const CGROUP_SHIFT: u32 = 16;
+
+/// Values of [`RowKey::kind`].
+pub mod kind {
+    /// Samples with their stack.
+    pub const STACK: u8 = 0;
+    /// Samples for which no stack was wanted.
+    pub const BARE: u8 = 1;
+    /// Deltas waiting for their owner's next sample. `user` holds the thread's id, if the owner is a thread.
+    pub const PENDING: u8 = 2;
+    /// Run-queue wait, as `weight`, behind the cgroup whose id is in `user`.
+    pub const WAITED: u8 = 3;
+    /// Samples that lost their stack: the row table was full.
+    pub const TABLE_FULL: u8 = 4;
+    /// The ring had no room to tell userspace about a new stack.
+    pub const RING_FULL: u8 = 5;
+    /// The CPU had no free scratch space.
+    pub const NESTED: u8 = 6;
+    pub const COUNT: u32 = 8;
+}
+
+/// What tells one row from another.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RowKey {
+    pub cgroup: u64,
+    /// The ids of the stack's two halves; 0 for an empty half.
+    pub user: u64,
+    pub kernel: u64,
+    pub comm: [u64; 2],
+    pub pid: u32,
+    pub source: u8,
+    pub kind: u8,
+    /// The histogram page of the weight, plus one; 0 without a weight.
+    pub page: u16,
+}
+
+/// The sums of one row.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sums {
+    pub samples: u64,
+    pub weight: u64,
+    pub values: [u64; GROUP_SIZE],
+}
+
+/// A slot of the row table.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Row {
+    /// The hash of `key`, or 0 while the slot is free.
+    pub tag: u64,
+    pub key: RowKey,
+    pub sums: Sums,
+}
+
+/// Slots in one half of the row table.
+#[inline(always)]
+pub const fn rows_per_half(main: u32) -> u32 {
+    main + SPILL_ROWS + LAST_ROWS
+}
+
+/// Sixteen buckets of one histogram.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Page {
+    pub tag: u64,
+    pub cgroup: u64,
+    pub source: u8,
+    pub level: u8,
+    pub page: u8,
+    pub padding: [u8; 5],
+    pub sum: u64,
+    /// The complement of the least value, so that zeroed memory is the right start.
+    pub not_min: u64,
+    pub max: u64,
+    /// For run-queue waits, the part of `sum` during which the CPU was idle.
+    pub idle: u64,
+    pub counts: [u64; bucket::PER_PAGE],
+}
+
+/// Slots in one half of the page table: the main ones, then a reserved histogram for each source.
+#[inline(always)]
+pub const fn pages_per_half(main: u32, sources: u32) -> u32 {
+    main + sources * bucket::PAGES as u32
+}
+
+/// Switches that userspace can change while the programs run, and answers that they give it.
+#[repr(C)]
+pub struct Control {
+    /// Its low bit is the half of the tables in use.
+    pub epoch: u64,
+    /// 1 while every event is enabled and spans are wanted.
+    pub running: u64,
+    /// The process that joins the target when it calls exec.
+    pub awaited_pid: u64,
+    /// The depth and address of the profiler's PID namespace.
+    pub pid_level: u64,
+    pub pid_namespace: u64,
+    /// The id of the file last asked about.
+    pub file_id: u64,
+    /// Keeps the counters below off the cache line that every run reads.
+    pub padding: [u64; 2],
+    /// Main slots taken in each half.
+    pub rows_used: [u64; 2],
+    pub pages_used: [u64; 2],
+    /// Spans that could not be timed because a table of open spans was full.
+    pub spans_lost: u64,
+}
+
+/// The state of one group on one CPU.
+#[repr(C, align(64))]
+pub struct Tally {
+    /// 1 while a program is moving `baseline`.
+    pub busy: u64,
+    /// Each counter's value up to which deltas have been booked.
+    pub baseline: [u64; GROUP_SIZE],
+    /// What of that was booked outside the target.
+    pub outside: [u64; GROUP_SIZE],
+    /// Overflows on which the program ran, and, for each half, those of them on the target.
+    pub runs: u64,
+    pub seen: [u64; 2],
+    /// For a tracepoint, the hits per sample and the hits since the last one.
+    pub period: u64,
+    pub hits: u64,
+}
+
+/// The programs whose time is told apart.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cost {
+    Overflow,
+    Tracepoint,
+    Scheduler,
+    Syscall,
+    Block,
+    Function,
+}
+
+impl Cost {
+    pub const ALL: [Self; 6] =
+        [Self::Overflow, Self::Tracepoint, Self::Scheduler, Self::Syscall, Self::Block, Self::Function];
+}
+
+/// A stretch of one CPU's time, which began where the one before it ended.
+#[repr(C)]
+pub struct Turn {
+    pub end_ns: u64,
+    /// 0 for the idle task.
+    pub cgroup: u64,
+}
+
+/// Turns that a CPU remembers.
+pub const TURNS: usize = 32;
+
+/// The state of one CPU.
+#[repr(C, align(64))]
+pub struct Cpu {
+    /// By [`Cost`]: runs, and the time of those that were timed.
+    pub runs: [u64; Cost::ALL.len()],
+    pub timed_ns: [u64; Cost::ALL.len()],
+    /// Turns ended so far; the latest is at this count modulo [`TURNS`].
+    pub turn: u64,
+    pub turns: [Turn; TURNS],
+    /// While a wait is shared out among turns: the end and the cgroup of the turn at hand, and the idle time so far.
+    pub blame: [u64; 3],
+}
+
+/// The open spans of one thread.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Thread {
+    /// The thread's count of context switches when the four fields below were written. They are void once it moves on.
+    pub switches: u64,
+    pub runnable_ns: u64,
+    pub blocked_ns: u64,
+    /// The stack with which it left the CPU.
+    pub stack: StackIds,
+    pub syscall_ns: u64,
+    pub syscall: u64,
+}
+
+/// The outcome of taking a stack.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct StackIds {
+    pub user: u64,
+    pub kernel: u64,
+    /// [`kind::STACK`], or why there is none.
+    pub kind: u64,
+}
+
+/// Where a file's unwind table is: `rows` words from `start` in arena number `arena`, and its rules right after.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TablePlace {
+    pub arena: u32,
+    pub start: u32,
+    pub rows: u32,
+}
+
+/// Arenas that can hold unwind tables.
+pub const ARENAS: usize = 256;
+/// Files that can have an unwind table at once.
+pub const TABLES: u32 = 8192;

@@ -1,0 +1,58 @@
+//! The layout of `struct pt_regs`.
+
+use profiler_common::unwind::{Arch, Registers, origin};
+
+use crate::sys::{self, Typed};
+
+#[cfg(bpf_target_arch = "x86_64")]
+mod layout {
+    pub const ARCH: super::Arch = super::Arch::X86_64;
+    pub const FP: u32 = 32;
+    pub const LR: u32 = FP;
+    pub const PC: u32 = 128;
+    pub const SP: u32 = 152;
+    /// `cs`, and its value for 64-bit user code.
+    pub const MODE: u32 = 136;
+    pub const MODE_MASK: u64 = 0xffff;
+    pub const USER_64: u64 = 0x33;
+    /// What `ret` takes off the stack.
+    pub const POPPED_ON_RETURN: u64 = 8;
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+mod layout {
+    pub const ARCH: super::Arch = super::Arch::Arm64;
+    pub const FP: u32 = 232;
+    pub const LR: u32 = 240;
+    pub const SP: u32 = 248;
+    pub const PC: u32 = 256;
+    /// `pstate`, and its value for 64-bit user code.
+    pub const MODE: u32 = 264;
+    pub const MODE_MASK: u64 = 0x1f;
+    pub const USER_64: u64 = 0;
+    pub const POPPED_ON_RETURN: u64 = 0;
+}
+
+pub use layout::{ARCH, POPPED_ON_RETURN, SP};
+
+/// Whether these are the registers of kernel code, which lives in the upper half of the address space.
+#[inline(always)]
+pub fn in_kernel(saved: Typed) -> bool {
+    saved.get::<i64>(layout::PC) < 0
+}
+
+/// Whether these are the registers of a 64-bit program.
+#[inline(always)]
+pub fn is_64_bit(saved: Typed) -> bool {
+    sys::peek::<u64>(saved.address(), layout::MODE) & layout::MODE_MASK == layout::USER_64
+}
+
+/// Starts a walk from saved registers.
+#[inline(always)]
+pub fn start(saved: Typed, registers: &mut Registers) {
+    registers.pc = saved.get(layout::PC);
+    registers.sp = saved.get(layout::SP);
+    registers.fp = saved.get(layout::FP);
+    registers.lr = saved.get(layout::LR);
+    registers.origin = origin::INTERRUPT;
+}
