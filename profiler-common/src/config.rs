@@ -15,8 +15,6 @@ pub const NO_SOURCE: u8 = u8::MAX;
 
 /// Values of [`Config::filter`].
 pub mod filter {
-    /// Every task is in scope 0.
-    pub const HOST: u32 = 0;
     /// Scope 0 is a set of processes that grows as they fork.
     pub const PROCESSES: u32 = 1;
     /// A task is in the scopes of its cgroup and of that cgroup's ancestors.
@@ -25,7 +23,8 @@ pub mod filter {
 
 /// Values of [`Config::user_stacks`].
 pub mod user_stacks {
-    pub const NONE: u32 = 0;
+    /// Only the running function.
+    pub const LEAF: u32 = 0;
     pub const FRAME_POINTERS: u32 = 1;
     /// Unwind tables, and frame pointers where there are none.
     pub const TABLES: u32 = 2;
@@ -51,6 +50,8 @@ pub struct Config {
     /// Lighter samples get no stack.
     pub min_weight: u64,
     pub filter: u32,
+    /// Every task is in scope 0.
+    pub whole_host: u32,
     /// The idle task belongs to the target if its cgroup does.
     pub count_idle: u32,
     /// Counter deltas belong to threads, not to cgroups.
@@ -59,7 +60,12 @@ pub struct Config {
     pub pid_namespace: u32,
     /// Cgroups are those of the v1 `perf_event` hierarchy.
     pub cgroup_v1: u32,
+    /// Anything takes stacks; samples of events do; spans do.
     pub stacks: u32,
+    pub sample_stacks: u32,
+    pub span_stacks: u32,
+    /// Only spans that end on a chosen CPU count.
+    pub some_cpus: u32,
     pub user_stacks: u32,
     /// The programs time a fraction of their own runs.
     pub timed: u32,
@@ -69,7 +75,6 @@ pub struct Config {
     pub group_count: u32,
     /// Groups and span sources together.
     pub source_count: u32,
-    pub padding: u32,
     /// Some group is [`Group::booked`].
     pub books: u32,
     /// Some group has a weight.
@@ -79,18 +84,20 @@ pub struct Config {
     pub offcpu: u8,
     pub syscall: u8,
     pub block: u8,
+    pub padding: [u32; PADDING],
     pub groups: [Group; GROUPS],
     pub named_syscalls: [u8; SYSCALLS],
     pub offsets: Offsets,
 }
 
+/// Words that round [`Config`] up to a multiple of eight bytes.
+const PADDING: usize = 1 - size_of::<Offsets>() / 4 % 2;
+const _: () = assert!(core::mem::offset_of!(Config, offsets) + size_of::<Offsets>() == size_of::<Config>());
+
 /// Counters that are read together.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Group {
-    /// A sample carries at most this much of the leader's count. A clock that samples only one privilege
-    /// level still counts all the time.
-    pub cap: u64,
     /// A mask of the scopes whose tasks are its target.
     pub scopes: u16,
     /// A mask of the counters that count context switches, and so tick just after the switch program ran.
@@ -103,13 +110,15 @@ pub struct Group {
     pub booked: u8,
     /// It was opened on a cgroup, so all that it counts is the target's.
     pub on_cgroup: u8,
-    pub padding: [u8; 5],
+    /// A sample carries at most one period. A clock that samples only one privilege level still counts all the time.
+    pub capped: u8,
+    pub padding: [u8; 4],
 }
 
 macro_rules! offsets {
     ($($name:ident = $($path:literal)|+,)*) => {
         /// Byte offsets of members of kernel structures, from the running kernel's BTF.
-        #[repr(C, align(8))]
+        #[repr(C)]
         #[derive(Clone, Copy, Default)]
         pub struct Offsets {
             $(pub $name: u32,)*

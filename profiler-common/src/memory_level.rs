@@ -30,8 +30,22 @@ pub fn of(data_source: u64) -> u8 {
 
 /// A level's name, and whether it is on another socket.
 pub fn describe(level: u8) -> Option<(&'static str, bool)> {
-    const NAMES: [&str; 14] =
-        ["L1", "L2", "L3", "L4", "L2-miss-buffer", "memory-side-cache", "L0", "uncached", "CXL", "IO", "cache", "LFB", "RAM", "PMEM"];
+    const NAMES: [&str; 14] = [
+        "L1",
+        "L2",
+        "L3",
+        "L4",
+        "L2-miss-buffer",
+        "memory-side-cache",
+        "L0",
+        "uncached",
+        "CXL",
+        "IO",
+        "cache",
+        "LFB",
+        "RAM",
+        "PMEM",
+    ];
     Some((NAMES.get(usize::from(level & !REMOTE).checked_sub(1)?)?, level & REMOTE != 0))
 }
 

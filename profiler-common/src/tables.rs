@@ -125,7 +125,7 @@ pub const fn pages_per_half(main: u32, sources: u32) -> u32 {
 pub struct Control {
     /// Its low bit is the half of the tables in use.
     pub epoch: u64,
-    /// 1 while every event is enabled and spans are wanted.
+    /// 1 while every event is enabled, and so spans and tracepoint samples are wanted.
     pub running: u64,
     /// The process that joins the target when it calls exec.
     pub awaited_pid: u64,
@@ -155,8 +155,9 @@ pub struct Tally {
     /// Overflows on which the program ran, and, for each half, those of them on the target.
     pub runs: u64,
     pub seen: [u64; 2],
-    /// For a tracepoint, the hits per sample and the hits since the last one.
+    /// The leader's period; 0 on a CPU that is left out.
     pub period: u64,
+    /// For a tracepoint, the hits since the last sample.
     pub hits: u64,
 }
 
@@ -191,6 +192,8 @@ pub const TURNS: usize = 32;
 /// The state of one CPU.
 #[repr(C, align(64))]
 pub struct Cpu {
+    /// 1 if it is among those that were asked for.
+    pub chosen: u64,
     /// By [`Cost`]: runs, and the time of those that were timed.
     pub runs: [u64; Cost::ALL.len()],
     pub timed_ns: [u64; Cost::ALL.len()],

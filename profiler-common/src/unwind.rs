@@ -47,7 +47,12 @@ impl Rule {
     /// A rule whose frame pointer and return address are saved at these byte offsets from the CFA; 0 says that the
     /// value is still in its register. Offsets that do not fit give [`Self::LOST`].
     pub fn new(how: u8, offset: i64, fp: i64, ra: i64) -> Self {
-        let rule = Self(u64::from(how) | (offset as u64 & 0xfff_ffff) << 4 | ((fp / 8) as u64 & 0xffff) << 32 | ((ra / 8) as u64) << 48);
+        let rule = Self(
+            u64::from(how)
+                | (offset as u64 & 0xfff_ffff) << 4
+                | ((fp / 8) as u64 & 0xffff) << 32
+                | ((ra / 8) as u64) << 48,
+        );
         if (rule.offset(), rule.fp(), rule.ra()) == (offset, fp, ra) { rule } else { Self::LOST }
     }
 

@@ -48,7 +48,7 @@ pub fn request_made(context: BtfTracePointContext) -> i32 {
             return None;
         }
         let mut request = Request { key: sums::key(config!(block), place.cgroup()), since: 0 };
-        if config!(stacks) != 0 {
+        if config!(span_stacks) != 0 {
             task.describe(&mut request.key);
             stack::take(context.as_ptr(), Start::Kernel, &mut request.key);
         }

@@ -55,8 +55,8 @@ pub fn collect(index: u32, row: *mut Row, about_to_tick: u64) -> u64 {
         sys::store(&mut tally.baseline[counter], value as u64);
         // SAFETY: it is a map value or null.
         if let Some(row) = unsafe { row.as_mut() } {
-            let cap = sys::load(&group.cap);
-            let kept = if counter == 0 { (delta as u64).min(cap) } else { delta as u64 };
+            let capped = counter == 0 && sys::load(&group.capped) != 0;
+            let kept = if capped { tally.period.min(delta as u64) } else { delta as u64 };
             sys::add(&mut row.sums.values[counter], kept);
             delta -= kept as i64;
         }
@@ -82,7 +82,8 @@ fn pending_key(source: u32, task: Task, place: Place) -> RowKey {
 #[inline(never)]
 pub fn carry_pending(index: u32, place: Place, half: u32, row: &mut Row) -> u64 {
     // SAFETY: it is a map value or null.
-    let Some(pending) = (unsafe { sums::existing_row(&pending_key(index, Task::current(), place), half).as_mut() }) else {
+    let Some(pending) = (unsafe { sums::existing_row(&pending_key(index, Task::current(), place), half).as_mut() })
+    else {
         return 0;
     };
     for counter in 0..GROUP_SIZE {
@@ -113,7 +114,9 @@ impl Loop for Booking {
         }
         let mut row = core::ptr::null_mut();
         if covered {
-            let Some(pending) = sums::row(&mut pending_key(index, Task::current(), self.place), maps::half()) else { return true };
+            let Some(pending) = sums::row(&mut pending_key(index, Task::current(), self.place), maps::half()) else {
+                return true;
+            };
             row = pending;
         }
         if collect(index, row, u64::from(sys::load(&group.ticks_on_switch)) & self.switching) == 0 {

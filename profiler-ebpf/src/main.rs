@@ -5,7 +5,10 @@
 
 #![no_std]
 #![no_main]
-#![expect(internal_features, reason = "the BPF target has atomic instructions, but `core` offers them only as intrinsics")]
+#![expect(
+    internal_features,
+    reason = "the BPF target has atomic instructions, but `core` offers them only as intrinsics"
+)]
 #![feature(core_intrinsics, asm_experimental_arch)]
 
 mod arch;

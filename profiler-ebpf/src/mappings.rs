@@ -138,7 +138,11 @@ fn file_id(file: u64) -> u64 {
 #[inline(always)]
 fn generated_code_id() -> u64 {
     let leader = Task::current().0.follow(offset!(task_leader));
-    let words = [leader.get::<u32>(offset!(task_tgid)).into(), leader.get(offset!(task_start)), leader.get(offset!(task_exec_id))];
+    let words = [
+        leader.get::<u32>(offset!(task_tgid)).into(),
+        leader.get(offset!(task_start)),
+        leader.get(offset!(task_exec_id)),
+    ];
     hash::finish(words.into_iter().fold(config!(seed), hash::mix))
 }
 

@@ -31,7 +31,9 @@ pub(crate) use config;
 
 /// The offset of a member of a kernel structure.
 macro_rules! offset {
-    ($name:ident) => { $crate::maps::config!(offsets.$name) };
+    ($name:ident) => {
+        $crate::maps::config!(offsets.$name)
+    };
 }
 pub(crate) use offset;
 
@@ -111,7 +113,9 @@ pub trait Map: Sized {
     fn put(&self, key: Self::Key, value: &Self::Value, replace: bool) -> bool {
         let flags = if replace { 0 } else { BPF_NOEXIST.into() };
         // SAFETY: both have the map's types.
-        unsafe { helper::bpf_map_update_elem(self.raw(), (&raw const key).cast(), (&raw const *value).cast(), flags) == 0 }
+        unsafe {
+            helper::bpf_map_update_elem(self.raw(), (&raw const key).cast(), (&raw const *value).cast(), flags) == 0
+        }
     }
 
     #[inline(always)]
@@ -153,9 +157,12 @@ pub fn this_cpu() -> Option<&'static mut Cpu> {
     CPUS.at(sys::cpu())
 }
 
-/// The half of the tables to write, while the capture is running.
+/// The half of the tables to write, if the capture is running on this CPU.
 #[inline(always)]
 pub fn running_half() -> Option<u32> {
+    if config!(some_cpus) != 0 && this_cpu()?.chosen == 0 {
+        return None;
+    }
     let control = control()?;
     (sys::load(&control.running) != 0).then(|| sys::load(&control.epoch) as u32 & 1)
 }

@@ -104,7 +104,7 @@ fn sample(
         key.page = sums::observe(key.cgroup, Series::new(key.source, weight.level, half), value, 0) as u16;
     }
     Task::current().describe(&mut key);
-    if sums::wants_stack(value) {
+    if config!(sample_stacks) != 0 && value >= config!(min_weight) {
         stack::take(context, start, &mut key);
     }
     let row = sums::row(&mut key, half)?;

@@ -4,7 +4,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use aya_log_ebpf::debug;
-use profiler_common::config::{filter, user_stacks};
+use profiler_common::config::filter;
 
 use crate::maps::{self, Map, PROCESSES, config, offset};
 use crate::sys::{self, Typed, peek};
@@ -46,7 +46,7 @@ pub fn exec(context: BtfTracePointContext) -> i32 {
         debug!(&context, "process {} joined the target at its exec", pid);
     }
     // Announcing the program now lets userspace have its tables ready by the first sample.
-    if config!(stacks) != 0 && config!(user_stacks) != user_stacks::NONE && task.place().in_target() {
+    if config!(stacks) != 0 && task.place().in_target() {
         stack::with_scratch(|scratch| {
             scratch.mappings.reset();
             scratch.mappings.at(task.0.follow(offset!(task_mm)).get(offset!(mm_code)));

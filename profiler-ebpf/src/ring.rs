@@ -33,7 +33,8 @@ pub fn send(header: *const Header, len: u64, urgent: bool) -> bool {
     // SAFETY: the verifier checks that `len` bytes can be read.
     unsafe {
         let filling = || {
-            helper::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) > helper::bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 4
+            helper::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into())
+                > helper::bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 4
         };
         let wake = if urgent || filling() { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         // In an NMI the kernel gives up at once if another CPU holds the ring's lock.

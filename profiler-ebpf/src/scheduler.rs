@@ -96,14 +96,14 @@ pub fn switch(context: BtfTracePointContext) -> i32 {
 fn leave(context: *mut c_void, task: Task, now: u64) -> u64 {
     let preempted = sys::argument::<u64>(context, 0) != 0;
     let runnable = preempted || task.0.get::<u32>(offset!(task_state)) == 0;
-    let wanted = if runnable { times_runq() } else { times_offcpu() || config!(stacks) != 0 };
+    let wanted = if runnable { times_runq() } else { times_offcpu() || config!(span_stacks) != 0 };
     if !wanted {
         return 0;
     }
     let Some(thread) = thread(task) else { return 0 };
     thread.switches = task.switches();
     (thread.runnable_ns, thread.blocked_ns) = if runnable { (now, 0) } else { (0, now) };
-    if config!(stacks) != 0 {
+    if config!(span_stacks) != 0 {
         let mut key = sums::key(0, 0);
         stack::take(context, Start::Kernel, &mut key);
         thread.stack = StackIds { user: key.user, kernel: key.kernel, kind: key.kind.into() };
@@ -128,7 +128,12 @@ fn wake(context: BtfTracePointContext) -> i32 {
             // It was preempted on its way to sleep, and has been waiting since.
             return None;
         } else if times_offcpu() && thread.blocked_ns != 0 {
-            let span = Span { source: config!(offcpu), cgroup: place.cgroup(), ns: now.saturating_sub(thread.blocked_ns), idle_ns: 0 };
+            let span = Span {
+                source: config!(offcpu),
+                cgroup: place.cgroup(),
+                ns: now.saturating_sub(thread.blocked_ns),
+                idle_ns: 0,
+            };
             span.close(task, thread, maps::running_half()?);
         }
         (thread.runnable_ns, thread.blocked_ns) = (now, 0);
@@ -158,7 +163,8 @@ fn arrive(task: Task, place: Place, holder: Place, now: u64) -> u64 {
     if since == 0 || thread.switches != task.switches() {
         return 0;
     }
-    let (Some(half), Some(cpu)) = (maps::running_half(), maps::this_cpu()) else { return 0 };
+    let Some(half) = maps::running_half() else { return 0 };
+    let Some(cpu) = maps::this_cpu() else { return 0 };
     let mut span = Span { source: config!(runq), cgroup: place.cgroup(), ns: now.saturating_sub(since), idle_ns: 0 };
     let one_holder = cpu.turns[sys::opaque(cpu.turn) as usize % TURNS].end_ns <= since;
     if one_holder && holder == Place::NOWHERE {

@@ -3,11 +3,10 @@
 use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated as helper;
-use profiler_common::config::user_stacks;
+use profiler_common::hash;
 use profiler_common::records::{self, FRAMES, Frame, Header};
 use profiler_common::tables::{self, RowKey, WALKS_PER_CPU, kind};
 use profiler_common::unwind::Registers;
-use profiler_common::hash;
 
 use crate::mappings::Mappings;
 use crate::maps::{KNOWN_STACKS, Map, SCRATCH, config, offset};
@@ -83,7 +82,7 @@ pub fn take(context: *mut c_void, start: Start, key: &mut RowKey) {
         if start == Start::Kernel {
             key.kernel = helper_stack(context, scratch, 0);
         }
-        if config!(user_stacks) != user_stacks::NONE && !task.is_kernel_thread() && task.0.follow(offset!(task_mm)).address() != 0 {
+        if !task.is_kernel_thread() && task.0.follow(offset!(task_mm)).address() != 0 {
             key.user = user_stack(context, scratch);
         }
         key.kind = kind::STACK;

@@ -70,7 +70,9 @@ fn claim_row(key: &RowKey, half: u32, first: u32, slots: u32) -> *mut Row {
 pub fn row(key: &mut RowKey, half: u32) -> Option<&'static mut Row> {
     let first = half * tables::rows_per_half(config!(rows));
     // SAFETY: both give a map value or null.
-    unsafe { claim_row(key, half, first, config!(rows)).as_mut().or_else(|| spill(key, half, first + config!(rows)).as_mut()) }
+    unsafe {
+        claim_row(key, half, first, config!(rows)).as_mut().or_else(|| spill(key, half, first + config!(rows)).as_mut())
+    }
 }
 
 #[inline(never)]
@@ -178,10 +180,10 @@ pub fn observe(cgroup: u64, series: Series, value: u64, idle: u64) -> u64 {
     u64::from(number) + 1
 }
 
-/// Whether a sample of this weight gets a stack.
+/// Whether a span of this length gets a stack.
 #[inline(always)]
 pub fn wants_stack(weight: u64) -> bool {
-    config!(stacks) != 0 && weight >= config!(min_weight)
+    config!(span_stacks) != 0 && weight >= config!(min_weight)
 }
 
 /// Adds a span of `weight` to the row for `key`.

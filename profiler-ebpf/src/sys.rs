@@ -103,8 +103,9 @@ pub trait Loop {
 /// `value`, with all that the compiler knew about it forgotten. It then keeps the masks that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
-    // SAFETY: no instruction is emitted.
-    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: it moves a register to itself. With no instruction, two lines of source would share an address, which
+    // the kernel refuses.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
 }
 

@@ -85,7 +85,11 @@ impl Task {
     #[inline(always)]
     pub fn cgroup(self) -> Typed {
         let set = self.0.follow(offset!(task_cgroups));
-        if config!(cgroup_v1) == 0 { set.follow(offset!(set_v2)) } else { set.follow(offset!(set_v1)).follow(offset!(css_cgroup)) }
+        if config!(cgroup_v1) == 0 {
+            set.follow(offset!(set_v2))
+        } else {
+            set.follow(offset!(set_v1)).follow(offset!(css_cgroup))
+        }
     }
 
     #[inline(always)]
@@ -140,7 +144,8 @@ fn place(task: Task) -> u64 {
 /// The place of the cgroup at `address`, whose id is `id`. Userspace learns its path when it is first met.
 #[inline(always)]
 pub fn place_of_cgroup(id: u64, address: u64) -> Place {
-    let first = KNOWN_CGROUPS.at(tables::bucket_of(id, tables::CGROUP_BUCKETS)).map_or(0, |bucket| sys::load(&bucket[0]));
+    let first =
+        KNOWN_CGROUPS.at(tables::bucket_of(id, tables::CGROUP_BUCKETS)).map_or(0, |bucket| sys::load(&bucket[0]));
     Place(if first >> CGROUP_SHIFT == id { first } else { meet_cgroup(id, address) })
 }
 
@@ -150,7 +155,7 @@ fn meet_cgroup(id: u64, address: u64) -> u64 {
     if let Some(word) = bucket.iter().map(sys::load).find(|word| word >> CGROUP_SHIFT == id) {
         return word;
     }
-    let scopes = u64::from(config!(filter) == filter::HOST);
+    let scopes = config!(whole_host).into();
     let mut climb = Climb { id, at: address, scopes, unsent: 0 };
     climb.repeat(records::CGROUP_DEPTH);
     let word = id << CGROUP_SHIFT | climb.scopes & 0xffff;
@@ -185,7 +190,8 @@ impl Loop for Climb {
                     record.id = id;
                     sys::copy_string(&mut record.name, peek(node, offset!(node_name)));
                     // One wake-up per cgroup, with its last name.
-                    let wake = if record.name[0] == 0 { aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+                    let wake =
+                        if record.name[0] == 0 { aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
                     helper::bpf_ringbuf_submit((&raw mut *record).cast(), wake.into());
                 }
                 None => self.unsent = 1,

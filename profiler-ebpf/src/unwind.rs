@@ -16,7 +16,7 @@ use crate::sys::{self, Loop};
 pub fn walk(scratch: &mut Scratch) {
     scratch.mappings.reset();
     (scratch.depth, scratch.hash, scratch.header.detail, scratch.window_start) = (0, config!(seed), 0, u64::MAX);
-    Walk(scratch).repeat(FRAMES as u32);
+    Walk(scratch).repeat(if config!(user_stacks) == user_stacks::LEAF { 1 } else { FRAMES as u32 });
 }
 
 struct Walk<'a>(&'a mut Scratch);
@@ -34,7 +34,11 @@ impl Loop for Walk<'_> {
         let code = frame.file.wrapping_add(frame.offset);
         scratch.hash = hash::mix(scratch.hash, code);
 
-        let rule = if config!(user_stacks) == user_stacks::TABLES { rule_for(frame, code, &mut scratch.search) } else { Rule::GUESS };
+        let rule = if config!(user_stacks) == user_stacks::TABLES {
+            rule_for(frame, code, &mut scratch.search)
+        } else {
+            Rule::GUESS
+        };
         let Scratch { registers, window, window_start, .. } = scratch;
         let read = |address: u64| {
             let start = address & !(WINDOW as u64 * 8 - 1);
@@ -89,7 +93,9 @@ fn search_table(file: u64, offset: u64, range: &mut [u64; 2]) -> u64 {
     *range = [place.start.into(), place.rows.into()];
     let mut search = Search { arena, offset, range };
     search.repeat(32);
-    let rule = search.word(search.range[0]).and_then(|row| search.word(u64::from(place.start + place.rows) + (row & 0xffff_ffff)));
+    let rule = search
+        .word(search.range[0])
+        .and_then(|row| search.word(u64::from(place.start + place.rows) + (row & 0xffff_ffff)));
     rule.unwrap_or(NO_TABLE)
 }
 
@@ -113,7 +119,8 @@ impl Loop for Search<'_> {
     fn round(&mut self, _: u32) -> bool {
         let [first, count] = *self.range;
         let Some(row) = self.word(first + count / 2) else { return false };
-        *self.range = if row >> 32 <= self.offset { [first + count / 2, count - count / 2] } else { [first, count / 2] };
+        *self.range =
+            if row >> 32 <= self.offset { [first + count / 2, count - count / 2] } else { [first, count / 2] };
         self.range[1] > 1
     }
 }

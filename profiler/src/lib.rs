@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "the stages are not all connected yet")]
 
+mod bpf;
+mod capture;
 mod cli;
 mod event;
 mod http;
@@ -11,6 +13,7 @@ mod profile;
 mod symbols;
 mod target;
 mod text;
+mod unwind;
 
 pub use cli::main;
 

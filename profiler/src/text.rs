@@ -1,4 +1,4 @@
-//! Untrusted names on their way to a terminal.
+//! Text at the edges: lists as users type them, and untrusted names on their way to a terminal.
 
 use std::borrow::Cow;
 
@@ -13,6 +13,16 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         if acts(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     Cow::Owned(shown)
+}
+
+/// The trimmed entries of a list with commas, leaving out empty ones. A comma between brackets is part of its entry.
+pub fn split_list<'a>(list: &'a str, opening: &'a str, closing: &'a str) -> impl Iterator<Item = &'a str> {
+    let mut depth = 0;
+    let is_separator = move |c| {
+        depth += i32::from(opening.contains(c)) - i32::from(closing.contains(c));
+        c == ',' && depth <= 0
+    };
+    list.split(is_separator).map(str::trim).filter(|entry| !entry.is_empty())
 }
 
 #[cfg(test)]

@@ -2,15 +2,22 @@
 
 mod diff;
 mod doctor;
+mod flags;
+mod latency;
 mod list;
 mod outputs;
+mod record;
 mod report;
 mod saved;
+mod session;
+mod stat;
+mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use log::LevelFilter;
 
 use crate::text::printable;
 
@@ -20,10 +27,17 @@ use crate::text::printable;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+
+    /// Say more: -v shows each event's attributes, -vv also the diagnostics of the eBPF side
+    #[arg(short, long, action = clap::ArgAction::Count, global = true, display_order = 998)]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    Record(record::Args),
+    Stat(stat::Args),
+    Latency(latency::Args),
     Report(report::Args),
     Diff(diff::Args),
     List(list::Args),
@@ -39,7 +53,16 @@ enum Command {
 pub struct Usage(pub String);
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    let level = [LevelFilter::Off, LevelFilter::Info, LevelFilter::Debug][usize::from(cli.verbose).min(2)];
+    let line = |out: &mut env_logger::fmt::Formatter, record: &log::Record| {
+        let source = if record.target().starts_with("profiler_ebpf") { "ebpf: " } else { "" };
+        record.args().to_string().lines().try_for_each(|line| writeln!(out, "{source}{}", printable(line)))
+    };
+    env_logger::Builder::new().filter_module("profiler", level).format(line).init();
     match cli.command {
+        Command::Record(args) => record::run(args),
+        Command::Stat(args) => stat::run(args),
+        Command::Latency(args) => latency::run(args),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),
         Command::List(args) => list::run(args),

@@ -93,6 +93,14 @@ impl<F: Copy> Outputs<F> {
         self.0.iter().any(|(to, _)| to.is_stdout())
     }
 
+    /// Whether the only output is text on stdout, which can be written bit by bit.
+    pub fn is_live_table(&self) -> bool
+    where
+        F: PartialEq<Format>,
+    {
+        matches!(&self.0[..], [(to, format)] if to.is_stdout() && *format == Format::Table)
+    }
+
     /// The regular files among the outputs, as the user named them.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         self.0.iter().filter(|(to, _)| to.is_file()).map(|(to, _)| to.path())

@@ -135,8 +135,13 @@ pub fn narrow(profile: &mut Profile, wanted: &str) -> Result<()> {
 
 /// The width for tables: the terminal's, or no limit where a program or a file gets them.
 pub fn table_width() -> usize {
-    let columns = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_col.into());
-    if io::stdout().is_terminal() && columns > 0 { columns } else { usize::MAX }
+    width_of(io::stdout())
+}
+
+/// The width for tables that are written to `stream`.
+pub fn width_of(stream: impl std::os::fd::AsFd + IsTerminal) -> usize {
+    let columns = rustix::termios::tcgetwinsize(&stream).map_or(0, |size| size.ws_col.into());
+    if stream.is_terminal() && columns > 0 { columns } else { usize::MAX }
 }
 
 #[cfg(test)]

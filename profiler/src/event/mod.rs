@@ -24,7 +24,7 @@ pub use generic::generic_names;
 pub use machine::{Machine, wildcard};
 pub use memory::memory_latency;
 pub use resolve::resolve;
-pub use tracepoint::{Field, Tracepoint};
+pub use tracepoint::Tracepoint;
 
 /// Events that are opened together, the leader first. A lone event is a group of one.
 #[derive(Clone, Debug, Default)]
@@ -130,7 +130,7 @@ impl Mistake {
 }
 
 /// `; did you mean X?` for the candidate nearest to `typed`, or nothing if none is near.
-fn suggestion<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> String {
+pub fn suggestion<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> String {
     let typed = typed.to_ascii_lowercase();
     let distance = |name: &S| strsim::osa_distance(&typed, &name.as_ref().to_ascii_lowercase());
     let nearest = candidates.into_iter().map(|name| (distance(&name), name)).min_by_key(|(distance, _)| *distance);

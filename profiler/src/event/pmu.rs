@@ -47,7 +47,9 @@ impl Format {
     /// Reads the like of `config:0-7,32-35`.
     pub fn parse(text: &str) -> Option<Self> {
         let (word, bits) = text.split_once(':')?;
-        let mask = numbers(bits)?.into_iter().try_fold(0, |mask, bit| Some(mask | 1u64.checked_shl(bit)?))?;
+        let mask = crate::target::cpus::parse(bits)?
+            .into_iter()
+            .try_fold(0, |mask, bit| Some(mask | 1u64.checked_shl(bit)?))?;
         (mask != 0).then_some(Self { mask, ..Self::whole(word)? })
     }
 
@@ -66,16 +68,6 @@ impl Format {
         let places = (0..64).filter(|bit| self.mask >> bit & 1 == 1);
         *word = places.enumerate().fold(*word & !self.mask, |word, (from, to)| word | (value >> from & 1) << to);
     }
-}
-
-/// Reads the like of `0-3,8`.
-fn numbers(list: &str) -> Option<Vec<u32>> {
-    let mut all = Vec::new();
-    for range in list.split(',').filter(|range| !range.is_empty()) {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        all.extend(u32::from(first.parse::<u16>().ok()?)..=last.parse::<u16>().ok()?.into());
-    }
-    Some(all)
 }
 
 fn line(path: &Path) -> Option<String> {
@@ -98,7 +90,7 @@ impl Pmu {
             (name.clone(), Alias { terms: terms.clone(), unit, scale: scale.filter(|s: &f64| s.is_finite()) })
         });
         let formats = files(&directory.join("format")).into_iter();
-        let cpus = |file| numbers(&line(&directory.join(file))?);
+        let cpus = |file| crate::target::cpus::parse(&line(&directory.join(file))?);
         Some(Self {
             name: directory.file_name()?.to_str()?.to_owned(),
             kind: line(&directory.join("type"))?.parse().ok()?,

@@ -20,6 +20,9 @@ const LONGEST_BUILD_ID: usize = 64;
 pub struct Headers {
     pub is_64: bool,
     pub machine: u16,
+    pub entry: u64,
+    /// The address of `.eh_frame_hdr`.
+    pub eh_frame_index: Option<u64>,
     pub build_id: Option<String>,
     /// The loadable ones.
     pub segments: Vec<Segment>,
@@ -123,6 +126,11 @@ fn parse<'a, Elf: FileHeader<Endian = Le>>(data: impl ReadRef<'a>) -> Option<Hea
     Some(Headers {
         is_64: header.is_class_64(),
         machine: header.e_machine(Le),
+        entry: header.e_entry(Le).into(),
+        eh_frame_index: programs
+            .iter()
+            .find(|program| program.p_type(Le) == elf::PT_GNU_EH_FRAME)
+            .map(|program| program.p_vaddr(Le).into()),
         build_id,
         segments: programs.iter().filter(|program| program.p_type(Le) == elf::PT_LOAD).take(256).map(segment).collect(),
         sections: sections.iter().map(section).collect(),

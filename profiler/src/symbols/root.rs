@@ -69,7 +69,8 @@ fn resolve(root: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     Ok(settled.unwrap_or(Err(Errno::AGAIN))?)
 }
 
-fn open_regular(handle: &OwnedFd) -> io::Result<File> {
+/// Opens for reading what an `O_PATH` handle refers to, if that is a regular file.
+pub fn open_regular(handle: &OwnedFd) -> io::Result<File> {
     let regular = FileType::from_raw_mode(fs::fstat(handle)?.st_mode) == FileType::RegularFile;
     if !regular || KERNEL_WINDOWS.contains(&(fs::fstatfs(handle)?.f_type as u32)) {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));

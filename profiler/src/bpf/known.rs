@@ -1,0 +1,121 @@
+//! Userspace's half of the sets by which each stack, file and cgroup is sent only once.
+//!
+//! The kernel side refers to an id for as long as its set holds it. So to forget an entry, userspace first takes its
+//! id out of the set, and drops it only once later drains have shown that no row still refers to it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use foldhash::HashMap;
+use profiler_common::tables::{Bucket, bucket_of};
+
+use super::Shared;
+
+/// The ids that the programs take as known.
+#[derive(Clone)]
+pub struct KnownSet {
+    pub(super) buckets: Arc<Shared<Bucket>>,
+    /// How far ids are shifted within their words.
+    pub(super) shift: u32,
+}
+
+impl KnownSet {
+    fn places(&self, id: u64) -> impl Iterator<Item = &AtomicU64> {
+        let bucket = self.buckets.entry(bucket_of(id, self.capacity() as u32 / 4) as usize);
+        bucket.iter().filter(move |word| word.load(Relaxed) >> self.shift == id)
+    }
+
+    fn capacity(&self) -> usize {
+        self.buckets.words().len()
+    }
+
+    /// Has the programs send `id` again when they next meet it.
+    pub fn forget(&self, id: u64) {
+        self.places(id).for_each(|word| word.store(0, Relaxed));
+    }
+}
+
+struct Entry<T> {
+    value: T,
+    /// The sweep before which it was last used.
+    used: u64,
+    /// It was out of the kernel's set at the last sweep, and has not been used since.
+    leaving: bool,
+}
+
+/// What the programs have sent, by id.
+pub struct Known<T> {
+    pub set: KnownSet,
+    entries: HashMap<u64, Entry<T>>,
+    sweeps: u64,
+}
+
+/// Sweeps for which an entry may lie unused.
+const PATIENCE: u64 = 3;
+
+impl<T> Known<T> {
+    pub fn new(set: KnownSet) -> Self {
+        Self { set, entries: HashMap::default(), sweeps: 0 }
+    }
+
+    pub fn get(&mut self, id: u64) -> Option<&mut T> {
+        let entry = self.entries.get_mut(&id)?;
+        (entry.used, entry.leaving) = (self.sweeps, false);
+        Some(&mut entry.value)
+    }
+
+    pub fn insert(&mut self, id: u64, value: T) {
+        self.entries.insert(id, Entry { value, used: self.sweeps, leaving: false });
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether it holds more than the kernel's set can, so that some of it is certainly dead.
+    pub fn is_crowded(&self) -> bool {
+        self.len() > self.set.capacity()
+    }
+
+    /// Moves unused entries that are not `pinned` a step towards being dropped. Two drains must pass between calls.
+    pub fn sweep(&mut self, pinned: impl Fn(&T) -> bool) {
+        self.sweeps += 1;
+        self.entries.retain(|&id, entry| {
+            if pinned(&entry.value) {
+                (entry.used, entry.leaving) = (self.sweeps, false);
+            } else if self.sweeps - entry.used > PATIENCE {
+                self.set.forget(id);
+            }
+            let absent = self.set.places(id).next().is_none();
+            !(std::mem::replace(&mut entry.leaving, absent) && absent)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn an_entry_outlives_its_place_in_the_kernel_and_then_goes() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(32).unwrap();
+        let set = KnownSet { buckets: Arc::new(Shared::new(file.as_fd(), 1).unwrap()), shift: 0 };
+        let mut known = Known::new(set.clone());
+        for (id, word) in (1..=3).zip(set.buckets.words()) {
+            word.store(id, Relaxed);
+            known.insert(id, id);
+        }
+        let mut sweeps_out_of_the_set = 0;
+        while known.len() == 3 {
+            sweeps_out_of_the_set += u32::from(set.places(1).next().is_none());
+            known.get(2);
+            known.sweep(|&id| id == 3);
+        }
+        assert_eq!(sweeps_out_of_the_set, 1);
+        assert_eq!([1, 2, 3].map(|id| known.get(id).is_some()), [false, true, true]);
+        assert_eq!([1, 2, 3].map(|id| set.places(id).count()), [0, 1, 1]);
+    }
+}

@@ -1,0 +1,54 @@
+//! What the programs need of the kernel and of this process, checked before anything is loaded.
+
+use anyhow::{Context, Result, ensure};
+use profiler_common::config::Offsets;
+use profiler_common::maple;
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::btf::Btf;
+
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+
+/// Fails, naming the capabilities, unless this process may load tracing programs.
+pub fn check_rights() -> Result<()> {
+    let held = capabilities(None).context("capget")?.effective;
+    let needed = [("CAP_BPF", CapabilitySet::BPF), ("CAP_PERFMON", CapabilitySet::PERFMON)];
+    let missing: Vec<_> = needed.iter().filter(|(_, bit)| !held.contains(*bit)).map(|(name, _)| *name).collect();
+    ensure!(
+        missing.is_empty() || held.contains(CapabilitySet::SYS_ADMIN),
+        "profiling needs {}, which this process lacks; run it with sudo, or see `profiler doctor`",
+        missing.join(" and ")
+    );
+    Ok(())
+}
+
+/// The offsets of the running kernel.
+pub fn offsets() -> Result<Offsets> {
+    let blob = std::fs::read(BTF).with_context(|| {
+        format!("this kernel offers no BTF; use one built with CONFIG_DEBUG_INFO_BTF=y, with sysfs mounted: {BTF}")
+    })?;
+    let btf = Btf::parse(&blob).with_context(|| format!("{BTF} is not valid BTF"))?;
+    let offsets = Offsets::resolve(|names| {
+        let find = |&name: &&str| match name {
+            "" => Some(0),
+            "PAGE_SHIFT" => Some(rustix::param::page_size().ilog2()),
+            _ => btf.offset(name),
+        };
+        names
+            .iter()
+            .find_map(find)
+            .with_context(|| format!("this kernel has no `{}`; Linux 6.1 or later is needed", names[0]))
+    })?;
+    let slots = |node_type| Some(8 + 8 * maple::pivots(node_type) as u32);
+    let copied =
+        [offsets.vma_start, offsets.vma_end, offsets.vma_mm, offsets.vma_flags, offsets.vma_page, offsets.vma_file];
+    ensure!(
+        btf.offset("maple_range_64.slot") == slots(maple::LEAF)
+            && btf.offset("maple_arange_64.slot") == slots(maple::BRANCH_WITH_GAPS)
+            && btf.constant("maple_leaf_64") == Some(maple::LEAF as u32)
+            && btf.constant("maple_arange_64") == Some(maple::BRANCH_WITH_GAPS as u32)
+            && copied.iter().all(|&offset| (offset as usize) < size_of::<maple::Node>()),
+        "this kernel keeps its memory mappings in a way that this version of profiler cannot read; upgrade profiler"
+    );
+    Ok(offsets)
+}

@@ -1,0 +1,141 @@
+//! What the ids in rows stand for: the stacks, files and cgroups that the programs have sent.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use profiler_common::records::{Frame, VDSO};
+
+use super::files::{Code, Files, Job};
+use crate::bpf::{Kernel, Known, Record};
+use crate::target::cgroup::Hierarchy;
+
+/// One half of a stack, leaf first.
+pub enum Half {
+    User {
+        frames: Box<[Frame]>,
+        /// The last frame is the root.
+        whole: bool,
+        /// What the frames' file ids stand for, which stays open for as long as this lives.
+        code: Box<[(u64, Arc<Code>)]>,
+    },
+    Kernel(Box<[u64]>),
+}
+
+pub struct Catalog {
+    hierarchy: Hierarchy,
+    pub files: Option<Files>,
+    stacks: Known<Arc<Half>>,
+    code: Known<Arc<Code>>,
+    cgroups: Known<Arc<str>>,
+    /// The names so far of cgroups whose root has not arrived, last first.
+    partial: HashMap<u64, Vec<(u64, String)>>,
+}
+
+impl Catalog {
+    pub fn new(kernel: &mut Kernel, hierarchy: Hierarchy, unwind_bytes: Option<u64>) -> Result<Self> {
+        let [stacks, code, cgroups] = kernel.known_sets()?;
+        let mut files = None;
+        if kernel.config.stacks != 0 {
+            let arenas = crate::bpf::Arenas::new(&mut kernel.object)?;
+            let store = unwind_bytes.map(|bytes| crate::unwind::Store::new(arenas, bytes));
+            files = Some(Files::start(kernel.identifier()?, code.clone(), store)?);
+        }
+        let (stacks, code, cgroups) = (Known::new(stacks), Known::new(code), Known::new(cgroups));
+        Ok(Self { hierarchy, files, stacks, code, cgroups, partial: HashMap::default() })
+    }
+
+    /// Takes in what the ring holds, and says whether the programs asked for a drain.
+    pub fn receive(&mut self, kernel: &mut Kernel) -> bool {
+        let mut wants_drain = false;
+        // A ring that fills as fast as it is read must not keep the caller here.
+        for record in kernel.records().take(1 << 20) {
+            match record {
+                Record::UserStack { id, frames, whole } => {
+                    let mut code: Vec<(u64, Arc<Code>)> = Vec::new();
+                    for run in frames.chunk_by(|a, b| a.file == b.file) {
+                        let file = run[0].file;
+                        if code.iter().all(|&(known, _)| known != file) {
+                            code.push((file, self.code(file)));
+                        }
+                    }
+                    self.stacks.insert(id, Arc::new(Half::User { frames, whole, code: code.into() }));
+                }
+                Record::KernelStack { id, addresses } => self.stacks.insert(id, Arc::new(Half::Kernel(addresses))),
+                Record::File { id, pid, addresses, path } => {
+                    let _ = self.code(id).path.set(path);
+                    self.meet(id, pid, Some(addresses));
+                }
+                Record::Generated { id, pid } => self.meet(id, pid, None),
+                Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
+                Record::DrainSoon => wants_drain = true,
+            }
+        }
+        wants_drain
+    }
+
+    /// A stack can come before its file, if the ring had no room for that.
+    fn code(&mut self, id: u64) -> Arc<Code> {
+        let vdso = self.files.as_ref().filter(|_| id == VDSO).map(|files| files.vdso.clone());
+        vdso.or_else(|| self.code.get(id).cloned()).unwrap_or_else(|| {
+            let code = Arc::<Code>::default();
+            self.code.insert(id, code.clone());
+            code
+        })
+    }
+
+    fn meet(&mut self, id: u64, pid: u32, addresses: Option<std::ops::Range<u64>>) {
+        let code = self.code(id);
+        if code.found.get().is_none()
+            && self.files.as_ref().is_some_and(|files| !files.submit(Job::Met { id, code, pid, addresses }))
+        {
+            self.code.set.forget(id);
+        }
+    }
+
+    /// Two CPUs may be sending the same names at once, so a name is only taken if it is the next one.
+    fn add_name(&mut self, id: u64, steps: u32, ancestor: u64, name: String) {
+        let chain = self.partial.entry(id).or_default();
+        let is_last = name.is_empty() || steps + 1 == profiler_common::records::CGROUP_DEPTH;
+        if steps as usize == chain.len() {
+            chain.push((ancestor, name));
+            if is_last {
+                chain.reverse();
+                self.cgroups.insert(id, self.hierarchy.path_of(chain).into());
+                chain.clear();
+            }
+        }
+        if chain.is_empty() {
+            self.partial.remove(&id);
+        }
+    }
+
+    pub fn stack(&mut self, id: u64) -> Option<&Arc<Half>> {
+        self.stacks.get(id).map(|half| &*half)
+    }
+
+    pub fn cgroup(&mut self, id: u64) -> Option<Arc<str>> {
+        self.cgroups.get(id).cloned()
+    }
+
+    pub fn known_stacks(&self) -> usize {
+        self.stacks.len()
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.stacks.is_crowded() || self.code.is_crowded() || self.cgroups.is_crowded()
+    }
+
+    /// Forgets what has not been used for a while. Two drains must pass between calls.
+    pub fn sweep(&mut self, kernel: &Kernel) {
+        if kernel.config.span_stacks != 0 {
+            kernel.held_stacks().for_each(|id| _ = self.stacks.get(id));
+        }
+        self.stacks.sweep(|_| false);
+        self.code.sweep(|code| Arc::strong_count(code) > 1);
+        self.cgroups.sweep(|_| false);
+        if self.partial.len() > 1024 {
+            self.partial.drain().for_each(|(id, _)| self.cgroups.set.forget(id));
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Opening the files that targets run, and having their unwind tables built.
+//!
+//! A file is sure to be within reach only while a process maps it, so one thread does nothing but open them. A second
+//! builds tables. Neither can hold up a drain, whatever file system a container uses.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use profiler_common::records::VDSO;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+
+use crate::bpf::{Identifier, KnownSet};
+use crate::symbols::{self, Binary, JitProcess, Root};
+use crate::target::process;
+use crate::unwind::Store;
+
+/// Files that are open at once.
+const MOST_FILES: usize = 4096;
+/// A file that no sample has met yet is kept open this long, in case its process ends first.
+const KEPT_FOR: Duration = Duration::from_secs(20);
+/// After a new program's exec, its libraries are looked for at these times.
+const RESCANS_MS: [u64; 3] = [2, 20, 200];
+const ATTEMPTS: u32 = 8;
+
+/// What frames with one file id refer to.
+#[derive(Default)]
+pub struct Code {
+    /// As the process saw it. Generated code has none.
+    pub path: OnceLock<PathBuf>,
+    pub found: OnceLock<Found>,
+    attempts: AtomicU32,
+}
+
+pub enum Found {
+    File(Arc<Binary>),
+    Generated(JitProcess),
+}
+
+pub enum Job {
+    /// A sample met `code` in a process: at these addresses, or in memory that no file backs.
+    Met { id: u64, code: Arc<Code>, pid: u32, addresses: Option<Range<u64>> },
+    /// Gets ready for all that these processes map.
+    Processes(Vec<u32>),
+    /// Gets ready for a program of this machine.
+    Program(PathBuf),
+    /// Drops the sender once all earlier files are open, or also have their tables.
+    Wait { done: Sender<()>, tables: bool },
+}
+
+enum Build {
+    Table(u64, Weak<Binary>),
+    Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
+}
+
+/// The handle of the two threads, which end when it is dropped.
+pub struct Files {
+    jobs: SyncSender<Job>,
+    pub notes: Receiver<String>,
+    pub vdso: Arc<Code>,
+}
+
+impl Files {
+    pub fn start(identifier: Identifier, known: KnownSet, store: Option<Store>) -> Result<Self> {
+        let ((jobs, job_queue), (builds, build_queue)) =
+            (mpsc::sync_channel(MOST_FILES), mpsc::sync_channel(MOST_FILES));
+        let (note, notes) = mpsc::sync_channel(8);
+        let vdso = Arc::<Code>::default();
+        if let Some(binary) = Binary::vdso().map(Arc::new) {
+            let _ = builds.send(Build::Table(VDSO, Arc::downgrade(&binary)));
+            let _ = vdso.found.set(Found::File(binary));
+        }
+        let (files, roots, scanned, kept, rescans) = Default::default();
+        let opener = Opener { identifier, known, builds, note: note.clone(), files, roots, scanned, kept, rescans };
+        std::thread::Builder::new().name("open-files".into()).spawn(move || opener.run(&job_queue))?;
+        std::thread::Builder::new()
+            .name("unwind-tables".into())
+            .spawn(move || build_tables(store, &build_queue, &note))?;
+        Ok(Self { jobs, notes, vdso })
+    }
+
+    /// Gives false if too many jobs are waiting.
+    pub fn submit(&self, job: Job) -> bool {
+        self.jobs.try_send(job).is_ok()
+    }
+
+    /// Waits for the jobs so far, and says whether they were done in time.
+    pub fn wait(&self, tables: bool, most: Duration) -> bool {
+        let (done, signal) = mpsc::channel();
+        self.submit(Job::Wait { done, tables }) && signal.recv_timeout(most) != Err(RecvTimeoutError::Timeout)
+    }
+}
+
+fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
+    for build in queue {
+        if let (Build::Table(id, binary), Some(store)) = (build, &mut store)
+            && let Some(binary) = binary.upgrade()
+            && let Err(error) = store.load(id, &binary)
+        {
+            let _ = note.try_send(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
+        }
+    }
+}
+
+struct Opener {
+    identifier: Identifier,
+    known: KnownSet,
+    builds: SyncSender<Build>,
+    note: SyncSender<String>,
+    /// By the kernel side's id.
+    files: HashMap<u64, Weak<Binary>>,
+    /// By mount and inode, the latest last.
+    roots: IndexMap<(u64, u64), Weak<Root>>,
+    /// The inodes of `kept` files, as `/proc` spells them.
+    scanned: HashSet<Vec<u8>>,
+    kept: Vec<(Instant, Arc<Binary>)>,
+    rescans: BTreeSet<(Instant, u32)>,
+}
+
+impl Opener {
+    fn run(mut self, jobs: &Receiver<Job>) {
+        loop {
+            let next = self.rescans.first().map_or(KEPT_FOR, |(due, _)| due.saturating_duration_since(Instant::now()));
+            match jobs.recv_timeout(next) {
+                Ok(job) => self.work(job),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.rescans.pop_first().into_iter().for_each(|(_, pid)| self.scan(pid))
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if self.kept.first().is_some_and(|(since, _)| since.elapsed() > KEPT_FOR) {
+                self.kept.retain(|(since, _)| since.elapsed() < KEPT_FOR / 2);
+                self.scanned.clear();
+                self.files.retain(|_, binary| binary.strong_count() > 0);
+            }
+        }
+    }
+
+    fn work(&mut self, job: Job) {
+        match job {
+            Job::Met { id, code, pid, addresses } => {
+                let found = match addresses.zip(code.path.get()) {
+                    Some((addresses, path)) => self.find(id, pid, &addresses, path).map(Found::File),
+                    None => self.generated(pid).map(Found::Generated),
+                };
+                match found {
+                    Some(found) => drop(code.found.set(found)),
+                    // The next process to run it may last longer.
+                    None if code.attempts.fetch_add(1, Relaxed) < ATTEMPTS => self.known.forget(id),
+                    None => {}
+                }
+                if self.rescans.len() < 256 && self.rescans.iter().all(|&(_, waiting)| waiting != pid) {
+                    self.scan(pid);
+                    self.rescans.extend(RESCANS_MS.map(|ms| (Instant::now() + Duration::from_millis(ms), pid)));
+                }
+            }
+            Job::Processes(pids) => pids.into_iter().for_each(|pid| self.scan(pid)),
+            Job::Program(path) => {
+                let root = self.root_of(std::process::id());
+                if let Ok(path) = path.canonicalize() {
+                    Root::host().open(&path).ok().and_then(|file| self.adopt(file, &path, root, None));
+                }
+            }
+            Job::Wait { done, tables: true } => drop(self.builds.try_send(Build::Wait(done))),
+            Job::Wait { tables: false, .. } => {}
+        }
+    }
+
+    fn root_of(&mut self, pid: u32) -> Option<Arc<Root>> {
+        let stat = rustix::fs::statx(
+            CWD,
+            format!("/proc/{pid}/root"),
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::INO | StatxFlags::MNT_ID,
+        )
+        .ok()?;
+        let key = (stat.stx_mnt_id, stat.stx_ino);
+        let known = self.roots.shift_remove(&key).and_then(|root| root.upgrade());
+        let root = known.or_else(|| Root::of_process(pid).ok().map(Arc::new))?;
+        self.roots.retain(|_, root| root.strong_count() > 0);
+        self.roots.insert(key, Arc::downgrade(&root));
+        Some(root)
+    }
+
+    fn generated(&mut self, pid: u32) -> Option<JitProcess> {
+        Some(JitProcess { root: self.root_of(pid)?, pid: process::inner_pid(pid)?, start_ns: process::start_ns(pid)? })
+    }
+
+    /// The file known as `id`. If its process has gone, it is looked for under the roots of others. Only the very same
+    /// inode is accepted.
+    fn find(&mut self, id: u64, pid: u32, addresses: &Range<u64>, path: &Path) -> Option<Arc<Binary>> {
+        if let Some(binary) = self.files.get(&id).and_then(Weak::upgrade) {
+            return Some(binary);
+        }
+        let own = self.root_of(pid);
+        if let Some(binary) = open_mapped(pid, addresses).and_then(|file| self.adopt(file, path, own.clone(), Some(id)))
+        {
+            return Some(binary);
+        }
+        let ours = self.root_of(std::process::id());
+        let recent: Vec<_> = self.roots.values().rev().filter_map(Weak::upgrade).take(32).collect();
+        own.into_iter()
+            .chain(ours)
+            .chain(recent)
+            .find_map(|root| self.adopt(root.open(path).ok()?, path, Some(root), Some(id)))
+    }
+
+    fn scan(&mut self, pid: u32) {
+        let mut root = None;
+        for mapping in process::code_mappings(pid).into_iter().take(1024) {
+            let is_own_program =
+                pid == std::process::id() && std::env::current_exe().is_ok_and(|own| own == mapping.path);
+            if !is_own_program && self.scanned.len() < 4 * MOST_FILES && !self.scanned.contains(&mapping.inode) {
+                root = root.or_else(|| self.root_of(pid));
+                let file = open_mapped(pid, &mapping.addresses).or_else(|| root.as_ref()?.open(&mapping.path).ok());
+                if file.and_then(|file| self.adopt(file, &mapping.path, root.clone(), None)).is_some() {
+                    self.scanned.insert(mapping.inode);
+                }
+            }
+        }
+    }
+
+    /// Takes `file` into use, unless it is not the `expected` one.
+    fn adopt(
+        &mut self,
+        file: File,
+        path: &Path,
+        root: Option<Arc<Root>>,
+        expected: Option<u64>,
+    ) -> Option<Arc<Binary>> {
+        let id = self.identifier.identify(&file).filter(|&id| expected.is_none_or(|expected| id == expected))?;
+        if let Some(binary) = self.files.get(&id).and_then(Weak::upgrade) {
+            return Some(binary);
+        }
+        if self.files.len() >= MOST_FILES {
+            self.kept.clear();
+            self.files.retain(|_, binary| binary.strong_count() > 0);
+        }
+        if self.files.len() >= MOST_FILES {
+            let _ =
+                self.note.try_send(format!("over {MOST_FILES} files are running; code in further ones has no names"));
+            return None;
+        }
+        let binary = Arc::new(Binary::new(file, path.to_string_lossy().into(), root));
+        self.files.insert(id, Arc::downgrade(&binary));
+        self.kept.push((Instant::now(), binary.clone()));
+        let _ = self.builds.try_send(Build::Table(id, Arc::downgrade(&binary)));
+        Some(binary)
+    }
+}
+
+/// The file behind a mapping, even if it has been deleted. This needs `CAP_CHECKPOINT_RESTORE`.
+fn open_mapped(pid: u32, addresses: &Range<u64>) -> Option<File> {
+    let link = format!("/proc/{pid}/map_files/{:x}-{:x}", addresses.start, addresses.end);
+    symbols::open_regular(&rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?).ok()
+}

@@ -1,0 +1,71 @@
+//! Closing a ledger: its names, and the notes that only the whole of it can give.
+
+use std::time::Duration;
+
+use super::{Capture, Ledger, naming};
+use crate::profile::{Profile, Status};
+
+impl Capture {
+    /// The profile of all drains since the last call. Consecutive ones have no gap and no overlap.
+    pub fn take_profile(&mut self) -> Profile {
+        self.read_throttling();
+        if let Some(files) = &self.catalog.files {
+            files.wait(false, Duration::from_secs(2));
+        }
+        let mut fresh = Ledger::new(
+            &self.layout,
+            &self.meter.counters.counters,
+            self.plan.span_stacks,
+            self.plan.tuning.max_stacks,
+        );
+        fresh.profile.notes.clone_from(&self.notes);
+        let mut profile = naming::name(std::mem::replace(&mut self.ledger, fresh), &self.layout, &mut self.symbolizer);
+        profile.start_ns = self.clock.began_ns;
+        profile.duration_ns = (self.clock.drained - self.clock.began).as_nanos() as u64;
+        (self.clock.began, self.clock.began_ns) = (self.clock.drained, profile.start_ns + profile.duration_ns);
+        profile.samples.skipped = self.meter.take_skipped(&self.layout);
+        for (path, cgroup) in &mut profile.cgroups {
+            cgroup.container = self.containers.of(path);
+            let waited = cgroup.histograms.get("runq").map_or(0, |waits| waits.sum);
+            let behind_itself = waited.saturating_sub(cgroup.waited_behind.values().sum());
+            if behind_itself > 0 {
+                *cgroup.waited_behind.entry(path.clone()).or_default() += behind_itself;
+            }
+        }
+        self.explain(&mut profile);
+        profile
+    }
+
+    /// Sets the status of each event, and notes what a reader could not tell from the figures.
+    fn explain(&self, profile: &mut Profile) {
+        let mut notes = Vec::new();
+        for event in profile.events.iter_mut().filter(|event| event.status == Status::Counted) {
+            if event.running_ns == 0 && event.read == 0 && event.total == 0 {
+                event.status = Status::NotCounted;
+                if event.enabled_ns > 0 {
+                    notes.push(format!("{} never got a counter; in a group, :W lets it be split", event.key));
+                }
+            }
+        }
+        let scaled: Vec<_> = profile.events.iter().filter(|event| event.scaled).map(|event| &*event.key).collect();
+        if !scaled.is_empty() {
+            notes.push(format!("counters were multiplexed, so these are scaled estimates: {}", scaled.join(", ")));
+        }
+        for (reader, weighed) in self.layout.readers.iter().zip(&self.layout.weights) {
+            let Some(key) = weighed.as_ref().map(|weighed| &weighed.key) else { continue };
+            if profile.samples.seen > 0 && profile.cgroups.values().all(|cgroup| !cgroup.histograms.contains_key(key)) {
+                notes.push(format!(
+                    "{} gave no weights; it takes a memory event such as mem-loads",
+                    profile.events[reader.counters[0]].key
+                ));
+                if let Some(column) = profile.columns.iter().position(|column| column.key == *key) {
+                    profile.columns.remove(column);
+                    profile.stacks.values_mut().for_each(|sums| _ = sums.values.remove(column));
+                }
+            }
+        }
+        let gone = self.scopes.targets.iter().chain(&self.scopes.of_events).filter(|cgroup| !cgroup.exists());
+        notes.extend(gone.take(8).map(|cgroup| format!("the cgroup {} was removed during the capture", cgroup.path)));
+        notes.into_iter().for_each(|note| profile.note(note));
+    }
+}

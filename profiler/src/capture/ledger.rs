@@ -1,0 +1,272 @@
+//! Summing drains into a profile whose stacks are not named yet.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use profiler_common::tables::{Page, Row, kind};
+use profiler_common::{bucket, memory_level};
+
+use super::catalog::{Catalog, Half};
+use super::layout::Layout;
+use super::meter::Movement;
+use crate::perf::Counter;
+use crate::profile::{Cgroup, Column, Frame, Histogram, Profile, Status, Sums};
+use crate::target::cgroup::ancestors;
+use crate::target::patterns::Patterns;
+
+/// Cgroups in one profile. Further ones are counted under an ancestor.
+const MOST_CGROUPS: usize = 20_000;
+/// Cgroups that one cgroup is shown to have waited behind.
+const MOST_HOLDERS: usize = 32;
+/// In place of a cgroup's path: there was no room to record which.
+const UNKNOWN: &str = "[unknown]";
+
+/// What a row shows for its stack.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Shown {
+    /// The ids of the user and kernel halves, and the source.
+    Stack(u64, u64, u8),
+    Marker(&'static str),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub cgroup: Arc<str>,
+    pub pid: u32,
+    pub comm: [u64; 2],
+    pub shown: Shown,
+    pub page: Option<u8>,
+}
+
+/// The sums since the last profile was taken.
+pub struct Ledger {
+    /// All but its stacks.
+    pub profile: Profile,
+    pub rows: HashMap<Key, Sums>,
+    pub halves: HashMap<u64, Arc<Half>>,
+    /// By source: the column of its weight.
+    weight_columns: Vec<Option<usize>>,
+    /// By counter.
+    event_columns: Vec<Option<usize>>,
+    max_stacks: usize,
+}
+
+/// One drain on its way into a [`Ledger`].
+pub struct Entry<'a> {
+    pub ledger: &'a mut Ledger,
+    pub layout: &'a Layout,
+    pub catalog: &'a mut Catalog,
+    /// Only these cgroups are the target.
+    pub patterns: Option<&'a Patterns>,
+    /// By counter: what makes up for the time it was not running.
+    pub scales: &'a [f64],
+}
+
+impl Ledger {
+    pub fn new(layout: &Layout, counters: &[Counter], span_stacks: bool, max_stacks: usize) -> Self {
+        let mut profile = Profile::default();
+        let mut column = |key: &str, unit: &str, estimate: bool| {
+            profile.columns.iter().position(|column| column.key == key).unwrap_or_else(|| {
+                profile.columns.push(Column { key: key.into(), unit: unit.into(), estimate, samples: 0 });
+                profile.columns.len() - 1
+            })
+        };
+        let mut weight_columns = Vec::new();
+        for (source, weighed) in layout.weights.iter().enumerate() {
+            let has_rows = source < layout.readers.len() || span_stacks;
+            weight_columns
+                .push(weighed.as_ref().filter(|_| has_rows).map(|weighed| column(&weighed.key, weighed.unit, false)));
+        }
+        let mut event_columns = Vec::new();
+        for (index, counter) in counters.iter().enumerate() {
+            let is_member = layout.readers.iter().any(|reader| reader.samples && reader.counters[1..].contains(&index));
+            let unit = if counter.is_clock() { "ns" } else { "count" };
+            event_columns.push(
+                (counter.info.status != Status::NotSupported).then(|| column(&counter.info.key, unit, is_member)),
+            );
+        }
+        profile.events = counters.iter().map(|counter| counter.info.clone()).collect();
+        Self {
+            profile,
+            rows: HashMap::default(),
+            halves: HashMap::default(),
+            weight_columns,
+            event_columns,
+            max_stacks,
+        }
+    }
+
+    /// The figures of the cgroup at `path`, and the path that they are kept under.
+    fn cgroup(&mut self, mut path: Arc<str>) -> (Arc<str>, &mut Cgroup) {
+        let cgroups = &self.profile.cgroups;
+        if cgroups.len() >= MOST_CGROUPS && !cgroups.contains_key(&path) {
+            let parent = ancestors(&path).nth(1).unwrap_or("/");
+            let nearest = ancestors(parent).find(|path| cgroups.contains_key(*path)).unwrap_or("/");
+            path = if cgroups.len() < MOST_CGROUPS + 1000 { parent } else { nearest }.into();
+            self.profile
+                .note(format!("there were over {MOST_CGROUPS} cgroups; further ones are counted under an ancestor"));
+        }
+        (path.clone(), self.profile.cgroups.entry(path).or_default())
+    }
+
+    fn sums(&mut self, key: Key) -> &mut Sums {
+        let columns = self.profile.columns.len();
+        self.rows.entry(key).or_insert_with(|| Sums { samples: 0, values: vec![0; columns] })
+    }
+
+    /// Adds a count of `counter` to the event's total and its cgroup's, and gives the column for it.
+    fn count(&mut self, counter: usize, cgroup: &str, value: u64) -> Option<usize> {
+        let event = &mut self.profile.events[counter];
+        event.total += value;
+        let values = &mut self.profile.cgroups.get_mut(cgroup)?.values;
+        match values.get_mut(&event.key) {
+            Some(total) => *total += value,
+            None => _ = values.insert(event.key.clone(), value),
+        }
+        self.event_columns[counter]
+    }
+}
+
+impl Entry<'_> {
+    fn path(&mut self, id: u64) -> Arc<str> {
+        self.catalog.cgroup(id).unwrap_or_else(|| {
+            self.ledger.profile.note(format!("a kernel table was full, so some values are under the cgroup {UNKNOWN}"));
+            UNKNOWN.into()
+        })
+    }
+
+    fn scaled(&self, counter: usize, value: u64) -> u64 {
+        if self.scales[counter] == 1.0 { value } else { (value as f64 * self.scales[counter]).round() as u64 }
+    }
+
+    pub fn add_row(&mut self, row: &Row) {
+        let (source, samples) = (usize::from(row.key.source), row.sums.samples);
+        let counters = self.layout.readers.get(source).map_or(&[][..], |reader| &reader.counters);
+        if samples == 0 && row.sums.weight == 0 && row.sums.values.iter().all(|&value| value == 0) {
+            return;
+        }
+        let path = self.path(row.key.cgroup);
+        if self.patterns.is_some_and(|patterns| !patterns.covers(&path)) {
+            return counters
+                .iter()
+                .zip(row.sums.values)
+                .for_each(|(&counter, value)| self.ledger.profile.events[counter].outside += value);
+        }
+        if row.key.kind == kind::WAITED {
+            let holder = self.catalog.cgroup(row.key.user).unwrap_or_else(|| UNKNOWN.into());
+            return add_holder(self.ledger.cgroup(path).1, holder, row.sums.weight);
+        }
+        let cgroup = self.ledger.cgroup(path).0;
+        let (key, dropped) = self.key(row, cgroup.clone());
+        let fates = &mut self.ledger.profile.samples;
+        match dropped.filter(|_| samples > 0) {
+            Some(reason) => *fates.dropped.entry(reason.into()).or_default() += samples,
+            None => fates.kept += samples,
+        }
+        // Spans were counted as seen and kept with their histogram.
+        if counters.is_empty() {
+            fates.kept = fates.kept.saturating_sub(samples);
+        }
+        let weight = self.ledger.weight_columns.get(source).copied().flatten().map(|column| (column, row.sums.weight));
+        let mut values = Vec::from_iter(weight);
+        for (&counter, value) in counters.iter().zip(row.sums.values) {
+            let value = self.scaled(counter, value);
+            values.extend(self.ledger.count(counter, &cgroup, value).map(|column| (column, value)));
+        }
+        values.iter().for_each(|&(column, _)| self.ledger.profile.columns[column].samples += samples);
+        let sums = self.ledger.sums(key);
+        sums.samples += samples;
+        values.into_iter().for_each(|(column, value)| sums.values[column] = sums.values[column].saturating_add(value));
+    }
+
+    /// Where a row's sums go, and why its samples lost their stack if they did.
+    fn key(&mut self, row: &Row, cgroup: Arc<str>) -> (Key, Option<&'static str>) {
+        let ids = [row.key.user, row.key.kernel];
+        let page = row.key.page.checked_sub(1).map(|page| page as u8);
+        let key = |shown| Key { cgroup: cgroup.clone(), pid: row.key.pid, comm: row.key.comm, shown, page };
+        let cut = |marker, reason| (Key { pid: 0, comm: [0; 2], ..key(Shown::Marker(marker)) }, Some(reason));
+        let key = match row.key.kind {
+            kind::STACK if ids != [0, 0] => key(Shown::Stack(ids[0], ids[1], row.key.source)),
+            kind::STACK | kind::BARE => key(Shown::Marker("[no stack]")),
+            kind::PENDING => key(Shown::Marker(Frame::UNSAMPLED)),
+            kind::RING_FULL => return cut(Frame::TABLE_FULL, "ring full"),
+            kind::NESTED => return cut(Frame::TABLE_FULL, "nested too deeply"),
+            _ => return cut(Frame::TABLE_FULL, "table full"),
+        };
+        if self.ledger.rows.len() >= self.ledger.max_stacks && !self.ledger.rows.contains_key(&key) {
+            return cut(
+                if row.key.kind == kind::PENDING { Frame::UNSAMPLED } else { Frame::TABLE_FULL },
+                "over --max-stacks",
+            );
+        }
+        for id in ids.into_iter().filter(|&id| id != 0 && row.key.kind == kind::STACK) {
+            let Some(half) = self.catalog.stack(id) else { return cut(Frame::TABLE_FULL, "stack forgotten") };
+            self.ledger.halves.entry(id).or_insert_with(|| half.clone());
+        }
+        (key, None)
+    }
+
+    pub fn add_page(&mut self, page: &Page) {
+        let source = usize::from(page.source);
+        let Some(Some(weighed)) = self.layout.weights.get(source) else { return };
+        let first = u16::from(page.page) * bucket::PER_PAGE as u16;
+        let count: u64 = page.counts.iter().sum();
+        if source >= self.layout.readers.len() {
+            self.ledger.profile.samples.seen += count;
+            self.ledger.profile.samples.kept += count;
+        }
+        let path = self.path(page.cgroup);
+        let cgroup = self.ledger.cgroup(path).1;
+        let level = memory_level::describe(page.level)
+            .map(|(name, remote)| format!("{}/{}{name}", weighed.key, if remote { "remote-" } else { "" }));
+        for key in std::iter::once(&weighed.key).chain(&level) {
+            let histogram = match cgroup.histograms.get_mut(key) {
+                Some(histogram) => histogram,
+                None => cgroup.histograms.entry(key.clone()).or_insert(Histogram {
+                    unit: weighed.unit.into(),
+                    min: u64::MAX,
+                    ..Histogram::default()
+                }),
+            };
+            histogram.count += count;
+            histogram.sum = histogram.sum.saturating_add(page.sum);
+            (histogram.min, histogram.max) = (histogram.min.min(!page.not_min), histogram.max.max(page.max));
+            for (index, count) in (first..).zip(page.counts).filter(|&(_, count)| count > 0) {
+                *histogram.buckets.entry(index).or_default() += count;
+            }
+        }
+        if page.idle > 0 {
+            add_holder(cgroup, "[idle]".into(), page.idle);
+        }
+    }
+
+    /// Adds what `read(2)` said of a counter. What no program booked goes to the cgroup at `owner`.
+    pub fn add_movement(&mut self, counter: usize, movement: &Movement, owner: &str) {
+        let event = &mut self.ledger.profile.events[counter];
+        event.read += movement.reading.value;
+        event.outside += movement.outside;
+        event.enabled_ns += movement.reading.enabled_ns;
+        event.running_ns += movement.reading.running_ns;
+        event.scaled |= self.scales[counter] != 1.0;
+        if movement.unbooked > 0 {
+            let (cgroup, value) = (self.ledger.cgroup(owner.into()).0, self.scaled(counter, movement.unbooked));
+            if let Some(column) = self.ledger.count(counter, &cgroup, value) {
+                let key = Key { cgroup, pid: 0, comm: [0; 2], shown: Shown::Marker(Frame::UNSAMPLED), page: None };
+                self.ledger.sums(key).values[column] += value;
+            }
+        }
+    }
+}
+
+/// Adds to the time that `cgroup` waited behind `holder`. Past the limit, the least holders lose their names.
+fn add_holder(cgroup: &mut Cgroup, holder: Arc<str>, ns: u64) {
+    let behind = &mut cgroup.waited_behind;
+    *behind.entry(holder).or_default() += ns;
+    if behind.len() > 2 * MOST_HOLDERS {
+        let mut holders: Vec<_> = std::mem::take(behind).into_iter().collect();
+        holders.sort_unstable_by_key(|&(_, ns)| std::cmp::Reverse(ns));
+        let rest: u64 = holders.drain(MOST_HOLDERS..).map(|(_, ns)| ns).sum();
+        behind.extend(holders);
+        *behind.entry(UNKNOWN.into()).or_default() += rest;
+    }
+}

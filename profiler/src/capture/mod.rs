@@ -1,0 +1,299 @@
+//! A running capture: the stages from open events to a [`Profile`], and the loop that drains the kernel's sums.
+
+mod attach;
+mod catalog;
+mod files;
+mod finish;
+mod layout;
+mod ledger;
+mod meter;
+mod naming;
+mod plan;
+mod scopes;
+mod settings;
+mod start;
+mod throttling;
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use profiler_common::tables::{Control, Cost, UNKNOWN_CGROUP, kind};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::bpf::{Drained, Kernel, word};
+use crate::profile::Profile;
+use crate::symbols::Symbolizer;
+use crate::target::{Target, container, cpus};
+use catalog::Catalog;
+use layout::Layout;
+use ledger::{Entry, Ledger};
+use meter::{Meter, Movement};
+pub use plan::{Attribute, Latency, Plan, Source, Tuning, Unwind, Weight};
+use scopes::Scopes;
+use throttling::Throttling;
+
+/// How often unused stacks are aged and throttled time is read.
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+/// The least time between drains when a table is filling up.
+const EARLIEST_DRAIN: Duration = Duration::from_millis(20);
+
+/// Dropping a capture ends it, and leaves nothing in the kernel.
+pub struct Capture {
+    plan: Plan,
+    scopes: Scopes,
+    layout: Layout,
+    kernel: Kernel,
+    meter: Meter,
+    catalog: Catalog,
+    ledger: Ledger,
+    symbolizer: Symbolizer,
+    containers: container::Names,
+    throttling: Option<Throttling>,
+    /// Those that hold for every profile of this capture.
+    notes: Vec<String>,
+    /// By counter: time enabled in drains in which it never ran, which the next one is scaled for too.
+    debts: Vec<u64>,
+    clock: Clock,
+    health: Health,
+}
+
+struct Clock {
+    /// When the ledger began, in nanoseconds since 1970 and on the monotonic clock.
+    began_ns: u64,
+    began: Instant,
+    drained: Instant,
+    due: Instant,
+    swept: Instant,
+    drains_since_sweep: u32,
+}
+
+/// How the capture itself is doing.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub drains: u64,
+    /// The time that the last drain took, and the share of the fuller kernel table that it found in use.
+    pub drain_time: Duration,
+    pub table_fill: f64,
+    pub known_stacks: usize,
+    /// With [`Plan::timed`], the time of the programs since the start, by what they serve.
+    pub program_ns: Vec<(&'static str, u64)>,
+}
+
+impl Clock {
+    fn start(drain_every: Duration) -> Self {
+        let (now, began_ns) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
+        Self { began_ns, began: now, drained: now, due: now + drain_every, swept: now, drains_since_sweep: 0 }
+    }
+}
+
+/// Lets the event loop wait for `fd` to become readable.
+pub fn watch(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Gives freed memory back to the system. Start-up and naming each need far more than capturing does.
+fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
+impl Capture {
+    /// Starts `command`. If the target is a command, this one is, from its exec on.
+    pub fn spawn(&self, mut command: tokio::process::Command) -> std::io::Result<tokio::process::Child> {
+        if matches!(self.plan.target, Target::Command(_)) {
+            let control = self.kernel.control.clone();
+            // SAFETY: between fork and exec this only stores to shared memory.
+            unsafe {
+                command.pre_exec(move || {
+                    word!(control, 0, Control, awaited_pid).store(std::process::id().into(), SeqCst);
+                    Ok(())
+                })
+            };
+        }
+        command.spawn()
+    }
+
+    /// Serves the kernel side and drains it regularly, until `end` is ready. Dropping this future loses nothing.
+    pub async fn run_until<T>(&mut self, end: impl Future<Output = T>) -> Result<T> {
+        let doorbell = watch(self.kernel.doorbell()?)?;
+        let mut end = std::pin::pin!(end);
+        loop {
+            tokio::select! {
+                biased;
+                result = &mut end => return Ok(result),
+                () = tokio::time::sleep_until(self.clock.due.into()) => self.drain()?,
+                rung = doorbell.readable() => {
+                    rung?.clear_ready();
+                    if self.catalog.receive(&mut self.kernel) {
+                        self.clock.due = self.clock.due.min(self.clock.drained + EARLIEST_DRAIN);
+                    }
+                }
+            }
+            // With drains back to back nothing above would wait, and signals would go unnoticed.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Moves the kernel's sums into this process. It blocks for one RCU grace period, some milliseconds.
+    pub fn drain(&mut self) -> Result<()> {
+        let online = cpus::online(self.plan.cpus.as_deref())?;
+        if let Err(error) = self.meter.follow_cpus(&online, &self.layout, &self.kernel) {
+            self.ledger.profile.note(format!("a CPU that came online is not counted yet: {error:#}"));
+        }
+        self.collect(false)
+    }
+
+    /// Disables the events and drains for the last time.
+    pub fn stop(&mut self) -> Result<()> {
+        self.kernel.set_running(false);
+        self.meter.disable()?;
+        self.collect(true)
+    }
+
+    fn collect(&mut self, last: bool) -> Result<()> {
+        let now = Instant::now();
+        self.meter.cpus().for_each(|cpu| self.kernel.flush(cpu));
+        // Counters are read as near to the flip as can be, but for the last time only when nothing books any more.
+        let early = (!last).then(|| self.meter.take_movements(false, &self.layout, &self.kernel)).transpose()?;
+        self.catalog.receive(&mut self.kernel);
+        if last {
+            // A sample that is under way must land in the half that is about to be drained.
+            self.kernel.wait_for_programs()?;
+        }
+        let drained = self.kernel.drain()?;
+        let movements = early.map_or_else(|| self.meter.take_movements(true, &self.layout, &self.kernel), Ok)?;
+        let wants_drain = self.receive_all_of(&drained);
+        self.enter(&drained, &movements);
+        self.note_losses();
+
+        self.clock.drains_since_sweep += 1;
+        if self.clock.drains_since_sweep >= 2
+            && (self.clock.swept.elapsed() >= SWEEP_EVERY || self.catalog.is_crowded())
+        {
+            self.catalog.sweep(&self.kernel);
+            self.read_throttling();
+            (self.clock.swept, self.clock.drains_since_sweep) = (now, 0);
+        }
+        let wait = self.plan.tuning.drain_every;
+        (self.clock.drained, self.clock.due) = (now, now + if wants_drain { wait.min(EARLIEST_DRAIN) } else { wait });
+        self.health.drains += 1;
+        (self.health.drain_time, self.health.table_fill) = (now.elapsed(), drained.fill);
+        log::debug!("drained {} rows and {} pages in {:.1?}", drained.rows.len(), drained.pages.len(), now.elapsed());
+        Ok(())
+    }
+
+    /// Reads the ring, and says whether the next drain is wanted early. A record that is still being written holds up
+    /// those after it, so this may take a second look.
+    fn receive_all_of(&mut self, drained: &Drained) -> bool {
+        let mut wants_drain = false;
+        for _ in 0..3 {
+            wants_drain |= self.catalog.receive(&mut self.kernel);
+            let mut cgroups =
+                drained.rows.iter().map(|row| row.key.cgroup).chain(drained.pages.iter().map(|page| page.cgroup));
+            let stacks = drained.rows.iter().filter(|row| row.key.kind == kind::STACK);
+            if cgroups.all(|id| id == UNKNOWN_CGROUP || self.catalog.cgroup(id).is_some())
+                && stacks
+                    .flat_map(|row| [row.key.user, row.key.kernel])
+                    .all(|id| id == 0 || self.catalog.stack(id).is_some())
+            {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        wants_drain
+    }
+
+    fn enter(&mut self, drained: &Drained, movements: &[Movement]) {
+        let counters = &self.meter.counters.counters;
+        let mut scales = Vec::new();
+        for ((counter, movement), debt) in counters.iter().zip(movements).zip(&mut self.debts) {
+            *debt += movement.reading.enabled_ns;
+            let running = movement.reading.running_ns;
+            let enabled = if running > 0 { std::mem::take(debt) } else { 0 };
+            scales.push(if counter.is_software() || enabled <= running {
+                1.0
+            } else {
+                enabled as f64 / running as f64
+            });
+        }
+        let patterns = if let Target::Matching(patterns) = &self.plan.target { Some(patterns) } else { None };
+        let mut entry = Entry {
+            ledger: &mut self.ledger,
+            layout: &self.layout,
+            catalog: &mut self.catalog,
+            patterns,
+            scales: &scales,
+        };
+        drained.pages.iter().for_each(|page| entry.add_page(page));
+        drained.rows.iter().for_each(|row| entry.add_row(row));
+        for (index, movement) in movements.iter().enumerate() {
+            entry.add_movement(index, movement, counters[index].info.cgroup.as_deref().unwrap_or("/"));
+        }
+        self.ledger.profile.samples.seen += self.meter.take_seen(drained.half, &self.kernel);
+        if let Some(throttling) = &mut self.throttling {
+            throttling.active.extend(drained.pages.iter().filter_map(|page| self.catalog.cgroup(page.cgroup)));
+        }
+    }
+
+    fn note_losses(&mut self) {
+        let profile = &mut self.ledger.profile;
+        if self.meter.counters.take_throttles() > 0 {
+            profile.note(
+                "the kernel throttled sampling; lower the rate, or raise kernel.perf_event_max_sample_rate".into(),
+            );
+        }
+        let lost = word!(self.kernel.control, 0, Control, spans_lost).swap(0, SeqCst);
+        if lost > 0 {
+            profile.samples.seen += lost;
+            *profile.samples.dropped.entry("too many open spans".into()).or_default() += lost;
+        }
+        let of_files = self.catalog.files.iter().flat_map(|files| files.notes.try_iter());
+        for note in
+            of_files.chain(self.meter.counters.notes.drain(..)).take(64usize.saturating_sub(profile.notes.len()))
+        {
+            profile.note(note);
+        }
+    }
+
+    fn read_throttling(&mut self) {
+        if let Some(throttling) = &mut self.throttling {
+            throttling.update(&self.scopes.hierarchy, &mut self.ledger.profile);
+        }
+    }
+
+    /// Samples at the planned rate divided by `divisor`. Totals stay right: a sample carries all counts since the last.
+    pub fn slow_down(&mut self, divisor: u32) -> Result<()> {
+        self.meter.counters.slow_down(divisor).context("cannot change the sampling rate")?;
+        self.meter.publish_periods(&self.layout, &self.kernel);
+        Ok(())
+    }
+
+    /// What has been drained since the last profile was taken, without its stacks.
+    pub fn progress(&self) -> &Profile {
+        &self.ledger.profile
+    }
+
+    /// Whether the target was a list of cgroups, and all have been removed.
+    pub fn target_is_gone(&self) -> bool {
+        matches!(self.plan.target, Target::Cgroups(_)) && !self.scopes.targets.iter().any(|cgroup| cgroup.exists())
+    }
+
+    pub fn health(&self) -> Health {
+        let name = |cost| match cost {
+            Cost::Overflow => "sampling",
+            Cost::Tracepoint => "tracepoints",
+            Cost::Scheduler => "scheduler",
+            Cost::Syscall => "syscall",
+            Cost::Block => "block",
+            Cost::Function => "fn",
+        };
+        let program_ns = Cost::ALL.into_iter().map(|cost| (name(cost), self.kernel.time_ns(cost))).collect();
+        Health { known_stacks: self.catalog.known_stacks(), program_ns, ..self.health.clone() }
+    }
+}

@@ -1,0 +1,101 @@
+//! The settings of the kernel side, with the sizes of its tables.
+
+use profiler_common::config::{self, Config, GROUPS, NO_SOURCE, Offsets, SYSCALLS, filter, user_stacks, weight};
+
+use super::layout::{Layout, Reader};
+use super::plan::{Attribute, Latency, Plan, Unwind};
+use super::scopes::Scopes;
+use crate::bpf::Sizes;
+use crate::perf::Counters;
+
+/// What the tables have to be ready for.
+pub struct Load {
+    /// Samples a second, if there is a bound on that.
+    pub rate: Option<u64>,
+    /// How many cgroups the target has now.
+    pub cgroups: u64,
+}
+
+/// Samples a second on `cpus` CPUs, if there is a bound on that.
+pub fn rate(layout: &Layout, counters: &Counters, cpus: usize) -> Option<u64> {
+    let each = |reader: &Reader| {
+        let leader = &counters.counters[reader.counters[0]];
+        match leader.fixed_period() {
+            _ if !reader.samples => Some(0),
+            Some(period) => leader.is_clock().then(|| 1_000_000_000 / period),
+            // SAFETY: both members of the union are integers.
+            None => Some(unsafe { leader.attr.__bindgen_anon_1.sample_freq }),
+        }
+    };
+    Some(layout.readers.iter().map(each).sum::<Option<u64>>().filter(|_| layout.spans.is_empty())? * cpus as u64)
+}
+
+pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offsets: Offsets) -> (Config, Sizes) {
+    let mut groups = [config::Group::default(); GROUPS];
+    groups.iter_mut().zip(&layout.readers).for_each(|(slot, reader)| *slot = reader.settings);
+    let mut named_syscalls = [NO_SOURCE; SYSCALLS];
+    for (source, latency) in &layout.spans {
+        if let Latency::Syscall(Some(number)) = latency {
+            named_syscalls[number % SYSCALLS] = *source;
+        }
+    }
+    let books = groups.iter().any(|group| group.booked != 0);
+    let weighed = layout.weights.iter().flatten().count() as u64;
+    let slots = |wanted: u64, least: u64| wanted.clamp(least, 1 << 18).next_power_of_two() as u32;
+    // A table takes a second's samples before it asks for a drain, even if all differ.
+    let rows =
+        slots(4 * load.rate.unwrap_or(0).max(load.cgroups), if load.rate.is_some() && !books { 2048 } else { 16384 });
+    // A histogram has about a dozen pages in use. Cgroups may come later, processes stay in few.
+    let pages = slots(48 * weighed * load.cgroups, if scopes.filter == filter::PROCESSES { 8192 } else { 32768 });
+    let span_stacks = plan.span_stacks && !layout.spans.is_empty();
+    let config = Config {
+        seed: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0),
+        min_weight: plan.min_weight,
+        filter: scopes.filter,
+        whole_host: scopes.whole_host.into(),
+        count_idle: plan.counts_only.into(),
+        by_thread: plan.attribute.map_or(scopes.filter == filter::PROCESSES, |owner| owner == Attribute::Thread).into(),
+        pid_namespace: is_in_pid_namespace().into(),
+        cgroup_v1: scopes.hierarchy.is_v1.into(),
+        stacks: (plan.sample_stacks || span_stacks).into(),
+        sample_stacks: plan.sample_stacks.into(),
+        span_stacks: span_stacks.into(),
+        user_stacks: match plan.tuning.unwind {
+            Unwind::Auto => user_stacks::TABLES,
+            Unwind::Fp => user_stacks::FRAME_POINTERS,
+            Unwind::None => user_stacks::LEAF,
+        },
+        timed: plan.timed.into(),
+        some_cpus: plan.cpus.is_some().into(),
+        rows: plan.tuning.table_rows.map_or(rows, u32::next_power_of_two),
+        pages: if weighed > 0 { pages } else { 0 },
+        group_count: layout.readers.len() as u32,
+        source_count: layout.weights.len() as u32,
+        books: books.into(),
+        weighs: groups.iter().any(|group| group.weight != weight::NONE).into(),
+        runq: layout.number(&Latency::RunQueue),
+        offcpu: layout.number(&Latency::OffCpu),
+        syscall: layout.number(&Latency::Syscall(None)),
+        block: layout.number(&Latency::Block),
+        padding: [0; _],
+        groups,
+        named_syscalls,
+        offsets,
+    };
+    // Room for a quarter of a second in which every stack is new and 64 frames deep.
+    let ring = if config.stacks == 0 { 0 } else { load.rate.map_or(4 << 20, |rate| rate * 256) };
+    let sizes = Sizes {
+        ring_bytes: ring.clamp(1 << 20, 64 << 20).next_power_of_two() as u32,
+        times_threads: layout
+            .has(|latency| matches!(latency, Latency::RunQueue | Latency::OffCpu | Latency::Syscall(_))),
+        times_functions: layout.has(|latency| matches!(latency, Latency::Function { .. })),
+        scopes: scopes.masks(),
+        object: plan.tuning.object.clone(),
+    };
+    (config, sizes)
+}
+
+/// The kernel gives the initial PID namespace a fixed inode.
+fn is_in_pid_namespace() -> bool {
+    rustix::fs::stat("/proc/self/ns/pid").map_or(true, |namespace| namespace.st_ino != 0xefff_fffc)
+}

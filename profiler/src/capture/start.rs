@@ -1,0 +1,157 @@
+//! From a plan to a running capture.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use profiler_common::config::{NO_SOURCE, filter};
+use profiler_common::tables::Cpu;
+
+use super::catalog::Catalog;
+use super::files::Job;
+use super::layout::Layout;
+use super::meter::Meter;
+use super::scopes::Scopes;
+use super::settings::{self, Load};
+use super::throttling::Throttling;
+use super::{Capture, Clock, Latency, Ledger, Plan, Unwind, Weight, attach};
+use crate::bpf::{self, Kernel, word};
+use crate::event;
+use crate::perf::{Counters, Request, Sampling};
+use crate::profile::Profile;
+use crate::target::{Target, cpus};
+
+/// The longest that sampling waits for the unwind tables of what already runs.
+const TABLES_WAIT: Duration = Duration::from_secs(10);
+
+/// A plan's events, open and disabled.
+struct Opened {
+    plan: Plan,
+    scopes: Scopes,
+    online: BTreeMap<u32, u64>,
+    counters: Counters,
+    layout: Layout,
+}
+
+impl Opened {
+    fn new(mut plan: Plan) -> Result<Self> {
+        let mut memory = Vec::new();
+        if plan.latency.iter().any(|source| source.latency == Latency::Memory) {
+            memory = event::memory_latency(&event::Machine::host())?;
+            plan.groups.extend(memory.iter().cloned());
+            plan.sample_stacks |= plan.span_stacks;
+        }
+        let scopes = Scopes::new(&plan.target, &plan.groups)?;
+        let online = cpus::online(plan.cpus.as_deref())?;
+        ensure!(!online.is_empty(), "none of the CPUs given to -C is online");
+        let mut groups = Vec::new();
+        for (group, scope) in plan.groups.iter().zip(&scopes.of_group) {
+            let cgroup = scope.cgroup.as_ref().filter(|_| scopes.hierarchy.has_perf_events);
+            groups.push((group.clone(), cgroup.map(|cgroup| cgroup.open()).transpose()?));
+        }
+        let weight = plan.weight == Some(Weight::Hardware) || !memory.is_empty();
+        let sampling = (!plan.counts_only).then_some(Sampling { rate: plan.rate, stacks: plan.sample_stacks, weight });
+        let mut counters = Counters::open(Request { groups, sampling, cpus: online.keys().copied().collect() })?;
+        for counter in &mut counters.counters {
+            let scope = &scopes.of_group[counter.request_group];
+            counter.info.cgroup = scope.cgroup.as_ref().map(|cgroup| cgroup.path.clone());
+            if !counter.per_task && !scope.whole_host {
+                counters.notes.push(format!("{} counts for the whole machine, not for the target", counter.info.name));
+            }
+        }
+        if !scopes.hierarchy.has_perf_events && scopes.of_group.iter().any(|scope| scope.cgroup.is_some()) {
+            counters.notes.push(
+                "the cgroup is not in the perf_event hierarchy; counting on every CPU and filtering in eBPF".into(),
+            );
+        }
+        let layout = Layout::new(&plan, &scopes, &counters, memory.len())?;
+        Ok(Self { plan, scopes, online, counters, layout })
+    }
+}
+
+impl Capture {
+    /// Opens the plan's events, and gives them and the notes as a profile with nothing in it.
+    pub fn dry_run(plan: Plan) -> Result<Profile> {
+        let Counters { counters, notes, .. } = Opened::new(plan)?.counters;
+        Ok(Profile { events: counters.into_iter().map(|counter| counter.info).collect(), notes, ..Profile::default() })
+    }
+
+    /// Starts capturing. A [`Target::Command`] is then to be run by [`Self::spawn`].
+    pub fn start(plan: Plan) -> Result<Self> {
+        let began = Instant::now();
+        bpf::check_rights()?;
+        let offsets = bpf::offsets()?;
+        let Opened { plan, scopes, online, mut counters, layout } = Opened::new(plan)?;
+        let notes = std::mem::take(&mut counters.notes);
+        let times_runq = layout.number(&Latency::RunQueue) != NO_SOURCE;
+        let by_cgroup = scopes.filter == filter::CGROUPS;
+        let cgroups = if times_runq || by_cgroup { scopes.cgroups() } else { Vec::new() };
+        let load = Load {
+            rate: settings::rate(&layout, &counters, online.len()),
+            cgroups: if by_cgroup { cgroups.len() as u64 } else { 1 },
+        };
+        let (config, sizes) = settings::settings(&plan, &scopes, &layout, &load, offsets);
+        let mut kernel = Kernel::load(config, &sizes)?;
+        if config.pid_namespace != 0 || log::log_enabled!(log::Level::Debug) {
+            kernel.locate()?;
+        }
+        for &cpu in plan.cpus.iter().flatten().filter(|&&cpu| cpu < kernel.possible_cpus) {
+            word!(kernel.cpus, cpu, Cpu, chosen).store(1, SeqCst);
+        }
+
+        // Tables are built on another thread while the verifier works on this one.
+        let unwind_bytes = (plan.tuning.unwind == Unwind::Auto).then_some(plan.tuning.unwind_bytes);
+        let catalog = Catalog::new(&mut kernel, scopes.hierarchy.clone(), unwind_bytes)?;
+        let needs_pids = catalog.files.is_some() || sizes.times_functions;
+        let pids = if needs_pids { scopes.processes(&plan.target) } else { Vec::new() };
+        if let Some(files) = &catalog.files {
+            if let Target::Command(program) = &plan.target {
+                // It will most likely use the same C library and loader as this process.
+                files.submit(Job::Program(program.clone()));
+                files.submit(Job::Processes(vec![std::process::id()]));
+            }
+            files.submit(Job::Processes(pids.clone()));
+        }
+        attach::tracepoints(&mut kernel, &layout)?;
+        attach::functions(&mut kernel, &layout, &pids)?;
+        if let Target::Processes(roots) = &plan.target {
+            // Forks are followed from here on, and a second look finds those that happened meanwhile.
+            roots.iter().for_each(|&pid| kernel.follow(pid));
+            (0..2).flat_map(|_| scopes.processes(&plan.target)).for_each(|pid| kernel.follow(pid));
+        }
+        let meter = Meter::new(counters, &online, &layout, &mut kernel)?;
+        let mut ledger = Ledger::new(&layout, &meter.counters.counters, plan.span_stacks, plan.tuning.max_stacks);
+        ledger.profile.notes.clone_from(&notes);
+        if catalog.files.as_ref().is_some_and(|files| !files.wait(true, TABLES_WAIT)) {
+            ledger
+                .profile
+                .note("sampling began before all unwind tables were ready, so early stacks may be truncated".into());
+        }
+        let throttling = times_runq.then(|| Throttling::new(&scopes.hierarchy, &cgroups));
+        super::release_memory();
+
+        let clock = Clock::start(plan.tuning.drain_every);
+        meter.enable()?;
+        kernel.set_running(true);
+        log::info!("capturing after {:.1?}", began.elapsed());
+        let debts = vec![0; meter.counters.counters.len()];
+        let (health, symbolizer, containers) = Default::default();
+        Ok(Self {
+            plan,
+            scopes,
+            layout,
+            kernel,
+            meter,
+            catalog,
+            ledger,
+            symbolizer,
+            containers,
+            throttling,
+            notes,
+            debts,
+            clock,
+            health,
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! `profiler record`: which code causes the events.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::flags::{EventArgs, RateArgs, TargetArgs, TuningArgs};
+use super::session::{self, RunArgs};
+use crate::capture::{Plan, Weight};
+
+/// Where a capture is saved if no output is given.
+pub const DEFAULT_FILE: &str = "profile.pb.gz";
+
+/// Sample events with their stacks, and save the profile
+///
+/// Samples cpu-clock 99 times a second unless told otherwise, prints a summary, and saves profile.pb.gz for
+/// `profiler report` or any pprof tool.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  profiler record -- make -j8
+  profiler record --container redis --duration 30s -o redis.html
+  profiler record -G system.slice/nginx.service -e '{cycles,instructions}:S' --duration 10s
+  profiler record -p 1234 -e syscalls:sys_enter_write --weight=count")]
+pub struct Args {
+    #[command(flatten)]
+    events: EventArgs,
+
+    #[command(flatten)]
+    rate: RateArgs,
+
+    /// Weigh each sample: by the hardware's latency, or by a tracepoint's FIELD
+    #[arg(short = 'W', long, value_name = "FIELD", num_args = 0..=1, require_equals = true, help_heading = "Events")]
+    weight: Option<Option<String>>,
+
+    /// Accepted for perf's sake; stacks are always taken
+    #[arg(short = 'g', help_heading = "Events")]
+    stacks: bool,
+
+    #[command(flatten)]
+    target: TargetArgs,
+
+    #[command(flatten)]
+    run: RunArgs,
+
+    #[command(flatten)]
+    tuning: TuningArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let plan = Plan {
+        rate: args.rate.rate(),
+        weight: args.weight.map(|field| field.map_or(Weight::Hardware, |field| Weight::Field(field.trim().into()))),
+        sample_stacks: true,
+        attribute: args.events.attribute,
+        ..args.target.plan(args.events.groups("cpu-clock")?, true, &args.run.command, None, &args.tuning)?
+    };
+    if args.run.dry_run {
+        return session::dry_run(plan, &args.run);
+    }
+    let outputs = args.run.outputs.open(Some(DEFAULT_FILE))?;
+    session::capture(plan, &args.run, None)?.report(&outputs)
+}

@@ -1,0 +1,124 @@
+//! Processes, as `/proc` shows them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::io::Read;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+/// The last number on a line of `/proc/PID/status`. The file also holds a name, which may be any bytes.
+fn status(pid: u32, field: &str) -> Option<u32> {
+    let text = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&text)
+        .lines()
+        .find_map(|line| line.strip_prefix(field))?
+        .split_whitespace()
+        .last()?
+        .parse()
+        .ok()
+}
+
+/// The process that the thread `tid` belongs to.
+pub fn of_thread(tid: u32) -> Result<u32> {
+    status(tid, "Tgid:").with_context(|| format!("there is no process {tid}; PIDs are as `ps` shows them here"))
+}
+
+/// A process's id in its own PID namespace.
+pub fn inner_pid(pid: u32) -> Option<u32> {
+    status(pid, "NSpid:")
+}
+
+/// When a process began, in nanoseconds since 1970.
+pub fn start_ns(pid: u32) -> Option<u64> {
+    let ticks = procfs::process::Process::new(pid as i32).ok()?.stat().ok()?.starttime;
+    Some(procfs::boot_time_secs().ok()? * 1_000_000_000 + ticks * (1_000_000_000 / procfs::ticks_per_second()))
+}
+
+/// Every process.
+pub fn all() -> Vec<u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// `roots` and the processes descended from them.
+pub fn with_descendants(roots: &[u32]) -> BTreeSet<u32> {
+    let mut children = HashMap::<u32, Vec<u32>>::new();
+    for pid in all() {
+        children.entry(status(pid, "PPid:").unwrap_or(0)).or_default().push(pid);
+    }
+    let (mut found, mut next) = (BTreeSet::new(), roots.to_vec());
+    while let Some(pid) = next.pop() {
+        found.insert(pid);
+        next.extend(children.remove(&pid).unwrap_or_default());
+    }
+    found
+}
+
+/// A descriptor that becomes readable when the process has ended.
+pub fn pidfd(pid: u32) -> Result<OwnedFd> {
+    let id = Pid::from_raw(pid as i32).context("0 is no process")?;
+    pidfd_open(id, PidfdFlags::NONBLOCK).with_context(|| format!("cannot watch process {pid}"))
+}
+
+/// Where a process has code from a file.
+#[derive(Debug, PartialEq)]
+pub struct CodeMapping {
+    pub addresses: Range<u64>,
+    /// The device and the inode, as text.
+    pub inode: Vec<u8>,
+    /// From the root of the process's mount namespace.
+    pub path: PathBuf,
+}
+
+/// The executable mappings of files in a process, as far as a bounded read goes.
+pub fn code_mappings(pid: u32) -> Vec<CodeMapping> {
+    let mut text = Vec::new();
+    // A process that ends meanwhile leaves a part, which is still right.
+    let _ =
+        std::fs::File::open(format!("/proc/{pid}/maps")).and_then(|maps| maps.take(16 << 20).read_to_end(&mut text));
+    text.split(|&byte| byte == b'\n').filter_map(code_mapping).collect()
+}
+
+/// Paths are bytes, and so are parsed here: a library that wants text would give up on the whole process.
+fn code_mapping(line: &[u8]) -> Option<CodeMapping> {
+    let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
+    let [range, [_, _, b'x', _], _, device, inode, path] = fields[..] else { return None };
+    let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
+    let path = path.trim_ascii_start();
+    let path = Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)));
+    let addresses = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+    path.is_absolute().then(|| CodeMapping { addresses, inode: [device, inode].join(&b' '), path: path.into() })
+}
+
+/// The file that running `program` would execute.
+pub fn find_program(program: &OsStr) -> Result<PathBuf> {
+    let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    let name = program.display();
+    if program.as_bytes().contains(&b'/') {
+        return Some(program.into())
+            .filter(runs)
+            .with_context(|| format!("cannot run {name}: it is no executable file"));
+    }
+    let folders = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+    let mut paths = std::env::split_paths(&folders).map(|folder| folder.join(program));
+    paths.find(runs).with_context(|| format!("cannot run {name}: it is not in PATH"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_from_files_counts() {
+        let found = code_mapping(b"1000-2000 r-xp 00026000 fe:00 77     /a b/\xff.so (deleted)").unwrap();
+        assert_eq!((found.addresses, found.path.as_os_str().as_bytes()), (0x1000..0x2000, &b"/a b/\xff.so"[..]));
+        for line in ["1-2 rw-p 0 fe:00 77  /data", "1-2 r-xp 0 00:00 0  [vdso]", "1-2 rwxp 0 00:00 0 ", ""] {
+            assert_eq!(code_mapping(line.as_bytes()), None);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Unwind tables for the kernel side: built from a file's `.eh_frame`, once however many processes map it.
+
+mod rules;
+mod space;
+mod store;
+mod table;
+
+pub use store::Store;

@@ -1,0 +1,89 @@
+//! The tables that the kernel side has, under a cap on their memory.
+//!
+//! A table outlives its file's last process, for the next one to use, until its room is needed.
+
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result};
+use indexmap::IndexMap;
+use profiler_common::tables::{TABLES, TablePlace};
+
+use super::space::{Run, Space};
+use super::table::Table;
+use crate::bpf::Arenas;
+use crate::symbols::Binary;
+
+struct Entry {
+    /// `None` for a file that has no table.
+    run: Option<Run>,
+    /// Alive while samples refer to the file.
+    binary: Weak<Binary>,
+}
+
+pub struct Store {
+    arenas: Arenas,
+    space: Space,
+    /// By file id, the one longest not asked for first.
+    entries: IndexMap<u64, Entry>,
+}
+
+impl Store {
+    pub fn new(arenas: Arenas, bytes: u64) -> Self {
+        Self { arenas, space: Space::new(bytes), entries: IndexMap::new() }
+    }
+
+    /// Makes sure that the kernel side has the table of the file it knows as `id`, if there is one.
+    pub fn load(&mut self, id: u64, binary: &Arc<Binary>) -> Result<()> {
+        let run = match self.entries.shift_remove(&id) {
+            Some(entry) => entry.run,
+            None => self.build(id, binary)?,
+        };
+        self.entries.insert(id, Entry { run, binary: Arc::downgrade(binary) });
+        Ok(())
+    }
+
+    fn build(&mut self, id: u64, binary: &Binary) -> Result<Option<Run>> {
+        let started = std::time::Instant::now();
+        if self.entries.len() >= TABLES as usize {
+            self.evict(|_, evicted| (evicted >= 64).then_some(()))?.context("too many files have tables")?;
+        }
+        let Some(Table { rows, words }) = Table::build(binary.file())? else { return Ok(None) };
+        let run =
+            self.find_room(words.len() as u32)?.context("there is no room for its table; raise --unwind-memory")?;
+        let place = TablePlace { arena: run.arena, start: run.start, rows };
+        self.arenas.insert(id, place, &words).inspect_err(|_| self.space.give_back(run))?;
+        log::info!("unwind table of {}: {rows} rows in {:.1?}", binary.module.path, started.elapsed());
+        Ok(Some(run))
+    }
+
+    fn find_room(&mut self, len: u32) -> Result<Option<Run>> {
+        if let Some(run) = self.space.take(len) {
+            return Ok(Some(run));
+        }
+        let Some(size) = self.space.next_arena(len) else { return self.evict(|space, _| space.take(len)) };
+        self.arenas.grow(size)?;
+        self.space.add_arena(size);
+        Ok(self.space.take(len))
+    }
+
+    /// Drops the tables of unused files, oldest first, until `enough` gives something for the count so far.
+    fn evict<T>(&mut self, mut enough: impl FnMut(&mut Space, usize) -> Option<T>) -> Result<Option<T>> {
+        let (mut found, mut count, mut loaded) = (None, 0, Vec::new());
+        self.entries.retain(|&id, entry| {
+            if found.is_some() || entry.binary.strong_count() > 0 {
+                return true;
+            }
+            if let Some(run) = entry.run {
+                self.space.give_back(run);
+                loaded.push(id);
+            }
+            count += 1;
+            found = enough(&mut self.space, count);
+            false
+        });
+        if !loaded.is_empty() {
+            self.arenas.remove(&loaded)?;
+        }
+        Ok(found)
+    }
+}
