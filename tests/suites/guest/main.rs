@@ -2,5 +2,6 @@
 
 profiler_tests::guests_only!();
 
+mod events;
 mod machine;
 mod names;

@@ -3,3 +3,4 @@
 
 mod names;
 mod real_programs;
+mod like_perf;
