@@ -1,6 +1,6 @@
 //! `profiler doctor`: whether this machine and these rights will do, and the fix for each thing that will not.
 //!
-//! Features are tried, never inferred from a version. The only events that it enables count its own thread.
+//! Features are tried, never inferred from a version. It counts and samples no process but itself.
 
 use std::fs::{self, File};
 use std::hint::black_box;
@@ -14,9 +14,12 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde::Serialize;
 
+use super::flags::TuningArgs;
 use super::list::Style;
+use crate::capture::{Capture, Plan, Tuning, Unwind};
 use crate::event::{self, Machine};
 use crate::perf::probe;
+use crate::target::Target;
 use crate::text::printable;
 
 /// Check the kernel, your rights, cgroups, limits and the PMU, and say how to fix what is wrong
@@ -72,6 +75,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ("btf", btf()),
         ("ebpf", ebpf()),
         ("perf events", perf_events(&machine)),
+        ("capture", capture(&machine)),
         ("cgroups", cgroups()),
         ("kernel names", kernel_names()),
         ("tracepoints", tracepoints(&machine)),
@@ -157,6 +161,23 @@ fn perf_events(machine: &Machine) -> Finding {
         Ok(Some(1..)) => fine("cpu-clock counts"),
         Ok(_) => failure("cpu-clock does not count", "use a kernel with CONFIG_PERF_EVENTS=y; a sandbox may lack it"),
         Err(error) => failure(error.root_cause().to_string().split(';').next().unwrap_or_default(), GET_RIGHTS),
+    }
+}
+
+/// Starts a real capture of this process, which puts the programs past this kernel's verifier.
+fn capture(machine: &Machine) -> Finding {
+    let start = || {
+        let tuning = Tuning { unwind: Unwind::Fp, ..TuningArgs::default().tuning() };
+        let groups = event::resolve(&["{cpu-clock,page-faults}:S".into()], machine)?;
+        let target = Target::Processes(vec![std::process::id()]);
+        Capture::start(Plan { groups, sample_stacks: true, ..Plan::new(target, tuning) })?.stop()
+    };
+    match start() {
+        Ok(()) => fine("the profiler's own programs load and attach"),
+        Err(error) => failure(
+            format!("{error:#}").lines().next().unwrap_or_default(),
+            "mend the failures above; if there are none, report the output of `profiler record -vv -- true`",
+        ),
     }
 }
 

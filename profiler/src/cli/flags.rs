@@ -166,7 +166,7 @@ pub struct TuningArgs {
 }
 
 impl TuningArgs {
-    fn tuning(&self) -> Tuning {
+    pub fn tuning(&self) -> Tuning {
         Tuning {
             unwind: self.unwind.unwrap_or(Unwind::Auto),
             unwind_bytes: self.unwind_memory.unwrap_or(256 << 20),

@@ -87,7 +87,9 @@ fn meanings(typed: &Typed, machine: &Machine) -> Result<(Vec<Event>, Modifiers),
     let (head, terms) = (typed.head, typed.terms.as_deref().unwrap_or_default());
     let mut parts = typed.parts.as_slice();
     let mut events = if let Some((address, length)) = typed.watch {
-        let access = parts.first().filter(|word| !Modifiers::could_be(**word) || parts.len() > 1).copied();
+        // A lone `w` could be the modifier `W` in another case, but here it means writes.
+        let access =
+            parts.first().filter(|word| word.is("w") || !Modifiers::could_be(**word) || parts.len() > 1).copied();
         parts = &parts[usize::from(access.is_some())..];
         with_terms(vec![breakpoint(address, length, access)?], terms)?
     } else if let Some(event) = generic::lookup(head.text) {

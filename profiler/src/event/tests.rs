@@ -75,6 +75,10 @@ fn names_and_terms_give_types_and_configs() {
         let attr = one(list).attr;
         assert_eq!((attr.type_, attr.config, attr.config1), (kind, config, config1), "{list}");
     }
+    assert_eq!(
+        ["mem:8", "mem:8:u", "mem:8:w", "mem:8:W:u", "mem:8:x"].map(|list| one(list).attr.bp_type),
+        [3, 3, 2, 2, 4]
+    );
     let energy = one("energy-pkg");
     assert_eq!(
         (&*energy.unit, energy.scale, energy.uncore, energy.cpus),
