@@ -3,8 +3,8 @@
 use core::ffi::c_void;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::macros::{perf_event, tracepoint};
-use aya_ebpf::programs::{PerfEventContext, TracePointContext};
+use aya_ebpf::macros::perf_event;
+use aya_ebpf::programs::PerfEventContext;
 use profiler_common::config::{Group, weight};
 use profiler_common::memory_level;
 use profiler_common::tables::{Cost, Tally};
@@ -44,10 +44,11 @@ pub fn overflow(context: PerfEventContext) -> u32 {
 }
 
 /// Returns 1, so that the tracepoint's events count the hit, ours and everyone else's.
-#[tracepoint]
-pub fn tracepoint_hit(context: TracePointContext) -> u32 {
+/// aya's `#[tracepoint]` would return 0 whatever this does.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tracepoint")]
+pub fn tracepoint_hit(context: *mut c_void) -> u32 {
     maps::timed(Cost::Tracepoint, || {
-        let context = context.as_ptr();
         maps::running_half()?;
         let index = sys::cookie(context) as u32;
         let (group, tally) = (counters::group(index), counters::tally(index)?);
