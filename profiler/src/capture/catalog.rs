@@ -37,8 +37,10 @@ impl Catalog {
         let [stacks, code, cgroups] = kernel.known_sets()?;
         let mut files = None;
         if kernel.config.stacks != 0 {
-            let arenas = crate::bpf::Arenas::new(&mut kernel.object)?;
-            let store = unwind_bytes.map(|bytes| crate::unwind::Store::new(arenas, bytes));
+            // Dropping unused arenas would close a map that programs yet to be loaded refer to.
+            let store =
+                |bytes| anyhow::Ok(crate::unwind::Store::new(crate::bpf::Arenas::new(&mut kernel.object)?, bytes));
+            let store = unwind_bytes.map(store).transpose()?;
             files = Some(Files::start(kernel.identifier()?, code.clone(), store)?);
         }
         let (stacks, code, cgroups) = (Known::new(stacks), Known::new(code), Known::new(cgroups));
