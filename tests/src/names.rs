@@ -1,0 +1,99 @@
+//! What the tests of names share: a quick recording, a check of its stacks, and a real container.
+
+use std::fs;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+
+use serde_json::json;
+
+use crate::{Cgroup, Guard, Profile, Run, Stack, capture, wait_until, workload};
+
+/// Records a command at 999 Hz.
+#[track_caller]
+pub fn record_command(command: &[&str]) -> Profile {
+    capture(["record", "-F", "999", "--"].iter().chain(command))
+}
+
+impl<'a> Stack<'a> {
+    /// The innermost frame outside the kernel, or the empty string.
+    pub fn user_leaf(&self) -> &'a str {
+        self.frames.iter().copied().take_while(|frame| !frame.ends_with("_[k]")).last().unwrap_or_default()
+    }
+
+    /// Whether these frames occur in this order, with or without others between them.
+    pub fn passes(&self, frames: &[&str]) -> bool {
+        let mut own = self.frames.iter();
+        frames.iter().all(|frame| own.any(|other| other == frame))
+    }
+}
+
+impl Profile {
+    /// Checks that of the CPU time in stacks that `among` accepts, at least the part `least` is in those that
+    /// `good` accepts too. A failure shows the largest of the others.
+    #[track_caller]
+    pub fn assert_among(&self, among: impl Fn(&Stack) -> bool, least: f64, good: impl Fn(&Stack) -> bool) {
+        let all = self.sum("cpu-clock", |stack| stack.samples > 0 && among(stack));
+        let mut bad: Vec<Stack> =
+            self.stacks().filter(|stack| stack.samples > 0 && among(stack) && !good(stack)).collect();
+        let share = 1.0 - bad.iter().map(|stack| stack.value("cpu-clock")).sum::<u64>() as f64 / all as f64;
+        eprintln!("share {share:.4}, at least {least} wanted");
+        bad.sort_by_key(|stack| u64::MAX - stack.samples);
+        let shown: Vec<_> =
+            bad.iter().take(12).map(|stack| format!("{} {}", stack.samples, stack.frames.join(";"))).collect();
+        assert!(share >= least, "only {share:.4} of {all} ns; the rest:\n{}\n{}", shown.join("\n"), self.stderr);
+    }
+
+    /// Checks that at least the part `least` of the sampled CPU time is in stacks that `good` accepts.
+    #[track_caller]
+    pub fn assert_share(&self, least: f64, good: impl Fn(&Stack) -> bool) {
+        self.assert_among(|_| true, least, good);
+    }
+}
+
+/// Starts a container with an OCI `runtime`, and checks that `--container` finds it and that its code has names.
+///
+/// Its program exists only in an overlay inside it, at a path where the host has another file.
+pub fn check_container(runtime: &str) {
+    let bundle = tempfile::tempdir().expect("a temporary folder");
+    let (name, cgroup) = (format!("profiler-test-{}-box", process::id()), format!("/profiler-test-{}", process::id()));
+    let at = |name: &str| bundle.path().join(name).display().to_string();
+    for folder in ["root/bin", "lower", "empty"] {
+        fs::create_dir_all(at(folder)).expect("a folder in the bundle");
+    }
+    fs::copy(workload("frameless"), at("lower/sh")).expect("a copy of the workload");
+    let config = json!({
+        "ociVersion": "1.0.0",
+        "root": {"path": "root"},
+        "process": {"args": ["/bin/sh", "120000"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/bin", "type": "overlay", "source": "overlay",
+             "options": [format!("lowerdir={}:{}", at("lower"), at("empty"))]},
+        ],
+        "linux": {"cgroupsPath": cgroup, "namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "network"}]},
+    });
+    fs::write(at("config.json"), config.to_string()).expect("config.json");
+
+    let _running = Guard::spawn(Command::new(runtime).args(["run", "--bundle", &at(""), &name]).stdin(Stdio::null()));
+    let _deleted = Deleted(runtime, &name);
+    wait_until("the container's program runs", || {
+        let pids = fs::read_to_string(Cgroup::mount().join(&cgroup[1..]).join("cgroup.procs")).unwrap_or_default();
+        let runs = |pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| path == Path::new("/bin/sh"));
+        pids.lines().any(runs) && Run::of(Command::new(runtime).args(["state", &name])).stdout.contains("running")
+    });
+    for typed in [&name, &name[..name.len() - 1]] {
+        let profile = capture(["record", "-F", "999", "--duration", "500ms", "--container", typed]);
+        profile.assert_share(0.9, |stack| stack.passes(&["main", "large_frame", "bottom"]));
+        let container = &profile.cgroup(&cgroup)["container"];
+        assert_eq!((&container["runtime"], &container["name"]), (&json!(runtime), &json!(name)));
+    }
+}
+
+/// Has a runtime kill and delete a container when dropped.
+struct Deleted<'a>(&'a str, &'a str);
+
+impl Drop for Deleted<'_> {
+    fn drop(&mut self) {
+        Run::of(Command::new(self.0).args(["delete", "--force", self.1]));
+    }
+}
