@@ -148,7 +148,7 @@ impl Opener {
             Job::Met { id, code, pid, addresses } => {
                 let found = match addresses.zip(code.path.get()) {
                     Some((addresses, path)) => self.find(id, pid, &addresses, path).map(Found::File),
-                    None => self.generated(pid).map(Found::Generated),
+                    None => Self::generated(pid).map(Found::Generated),
                 };
                 match found {
                     Some(found) => drop(code.found.set(found)),
@@ -189,8 +189,8 @@ impl Opener {
         Some(root)
     }
 
-    fn generated(&mut self, pid: u32) -> Option<JitProcess> {
-        Some(JitProcess { root: self.root_of(pid)?, pid: process::inner_pid(pid)?, start_ns: process::start_ns(pid)? })
+    fn generated(pid: u32) -> Option<JitProcess> {
+        Some(JitProcess::new(Arc::new(Root::of_process(pid).ok()?), process::inner_pid(pid)?, process::start_ns(pid)?))
     }
 
     /// The file known as `id`. If its process has gone, it is looked for under the roots of others. Only the very same

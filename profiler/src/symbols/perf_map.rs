@@ -31,6 +31,19 @@ pub struct JitProcess {
     pub pid: u32,
     /// When it began, in nanoseconds since 1970. An older map was left by an earlier process with this PID.
     pub start_ns: u64,
+    /// The map as it was first found, in case it is deleted with its container before the names are needed.
+    held: Option<Arc<File>>,
+}
+
+impl JitProcess {
+    /// `root` should be freshly opened, so that it knows the `/tmp` that the process has now.
+    pub fn new(root: Arc<Root>, pid: u32, start_ns: u64) -> Self {
+        Self { held: root.open(Path::new(&map_path(pid))).ok().map(Arc::new), root, pid, start_ns }
+    }
+}
+
+fn map_path(pid: u32) -> String {
+    format!("/tmp/perf-{pid}.map")
 }
 
 /// By device and inode, with the time of last use.
@@ -57,7 +70,7 @@ struct Entry {
 
 impl PerfMaps {
     pub(super) fn name(&mut self, process: &JitProcess, addresses: &[u64], notes: &mut Notes) -> Vec<Option<Arc<str>>> {
-        let path = format!("/tmp/perf-{}.map", process.pid);
+        let path = map_path(process.pid);
         let names = self.read(process, &path, addresses, notes).inspect_err(|error| {
             if error.kind() != io::ErrorKind::NotFound {
                 notes.add(format!("generated code has no names: its process's {path} was not read ({error})"));
@@ -73,7 +86,8 @@ impl PerfMaps {
         at: &[u64],
         notes: &mut Notes,
     ) -> io::Result<Vec<Option<Arc<str>>>> {
-        let file = process.root.open(Path::new(path))?;
+        let file =
+            process.root.open(Path::new(path)).map(Arc::new).or_else(|error| process.held.clone().ok_or(error))?;
         let metadata = file.metadata()?;
         let oldest = UNIX_EPOCH + Duration::from_nanos(process.start_ns).saturating_sub(CLOCK_SLACK);
         if metadata.modified()? < oldest {

@@ -8,7 +8,7 @@ use super::*;
 const MAP: &str = "tmp/perf-7.map";
 
 fn names(symbolizer: &mut Symbolizer, folder: &Folder, addresses: &[u64]) -> Vec<String> {
-    let names = symbolizer.name_generated(&JitProcess { root: folder.root(), pid: 7, start_ns: 0 }, addresses);
+    let names = symbolizer.name_generated(&JitProcess::new(folder.root(), 7, 0), addresses);
     names.into_iter().map(|name| name.as_deref().unwrap_or("-").to_owned()).collect()
 }
 
@@ -34,8 +34,17 @@ fn a_map_from_before_the_process_is_not_used() {
     folder.write(MAP, "1000 10 stale\n");
     folder.sh(&format!("touch -d '1 minute ago' {MAP}"));
     let start_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
-    assert_eq!(symbolizer.name_generated(&JitProcess { root: folder.root(), pid: 7, start_ns }, &[0x1000]), [None]);
+    assert_eq!(symbolizer.name_generated(&JitProcess::new(folder.root(), 7, start_ns), &[0x1000]), [None]);
     assert!(symbolizer.take_notes()[0].contains("older than the process"));
+}
+
+#[test]
+fn a_map_outlives_its_container() {
+    let folder = Folder::new();
+    folder.write(MAP, "1000 10 kept\n");
+    let process = JitProcess::new(folder.root(), 7, 0);
+    drop(folder);
+    assert_eq!(Symbolizer::new().name_generated(&process, &[0x1000]), [Some("kept".into())]);
 }
 
 #[test]
