@@ -134,9 +134,18 @@ fn a_rust_release_build() {
 fn the_compiler_in_a_second_build() {
     let site = Site::new("make");
     let second = site.cgroup.child("second");
+    // With next to nothing to compile, a sixth of cc1's time passes before `main` or after it.
+    let function = |number: u32| {
+        format!(
+            "void f{number}(int *v, int n) {{
+                for (int i = 1; i < n; i++)
+                    for (int j = i; j && v[j - 1] > v[j] % {number}; j--) {{ int t = v[j]; v[j] = v[j - 1]; v[j - 1] = t; }}
+                while (n--) printf(\"%d\", v[n]);
+            }}\n"
+        )
+    };
     for number in 0..100 {
-        let source =
-            format!("#include <stdio.h>\nvoid f{number}(int n) {{ while (n--) printf(\"%d\", n * {number}); }}\n");
+        let source = format!("#include <stdio.h>\n{}", (2..6).map(function).collect::<String>());
         fs::write(site.folder.path().join(format!("{number}.c")), source).unwrap();
     }
     fs::write(
@@ -149,6 +158,7 @@ fn the_compiler_in_a_second_build() {
         record_command(&["sh", "-ec", script, site.folder.path().to_str().unwrap(), second.dir().to_str().unwrap()]);
     let compiles = |stack: &Stack| stack.comm == "cc1" && stack.cgroup == second.path();
     profile.assert_among(compiles, 0.9, |stack| stack.has("main"));
+    profile.assert_among(compiles, 0.97, |stack| !stack.has("[truncated]"));
     profile.assert_among(compiles, 0.99, |stack| stack.user_leaf() != "[unknown]");
 }
 
