@@ -17,7 +17,8 @@ __attribute__((noipa)) static void varying_frame(int count)
 {
 	int numbers[count];
 
-	for (int i = 0; i < count; i++)
+	numbers[0] = count;
+	for (int i = 1; i < count; i++)
 		numbers[i] = count - i;
 	qsort(numbers, count, sizeof(int), compare);
 }
