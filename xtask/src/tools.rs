@@ -19,8 +19,10 @@ const DEBIAN: &[&str] = &[
     "cppcheck",
     "crun",
     "dwz",
+    "fonts-dejavu-core",
     "g++",
     "git",
+    "golang-go",
     "libbpf-tools",
     "linux-perf",
     "lld",
@@ -37,7 +39,7 @@ const DEBIAN: &[&str] = &[
 ];
 
 /// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.
-const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("go-nocgo", "go"), ("nodejs", "npm")];
+const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("nodejs", "npm")];
 
 /// npm packages that check the HTML page's script. Building and installing need none of them.
 const NPM: &[&str] = &["@eslint/js@9.39.5", "eslint@9.39.5", "globals@17.15.1", "prettier@3.10.3", "typescript@5.9.3"];
