@@ -25,6 +25,11 @@ pub fn command() -> Command {
     command
 }
 
+/// Where cargo keeps the sources of crates.
+pub fn home() -> PathBuf {
+    env::var_os("CARGO_HOME").map_or_else(|| files::home().join(".cargo"), PathBuf::from)
+}
+
 pub fn sysroot() -> Result<PathBuf> {
     Ok(Command::new("rustc").args(["--print", "sysroot"]).text()?.trim().into())
 }
@@ -38,11 +43,10 @@ pub fn build_std(command: &mut Command, crates: &str) -> Result<()> {
 
 /// Gives a cargo command these compiler flags, and those that keep this machine's paths out of what it builds.
 pub fn flags_without_paths(command: &mut Command, flags: &[&str]) -> Result<()> {
-    let cargo_home = env::var_os("CARGO_HOME").map_or_else(|| files::home().join(".cargo"), PathBuf::from);
     // Where several match, the last one wins.
-    let mut places = vec![(cargo_home.clone(), "cargo"), (files::checkout(), "."), (files::target(), "target")];
+    let mut places = vec![(home(), "cargo"), (files::checkout(), "."), (files::target(), "target")];
     // A registry's folder is named after its host.
-    let registries = cargo_home.join("registry/src").read_dir().into_iter().flatten().flatten();
+    let registries = home().join("registry/src").read_dir().into_iter().flatten().flatten();
     places.extend(registries.map(|registry| (registry.path(), "crates")));
     places.push((tools::rust_source()?, "library"));
     let remaps = places.iter().map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display()));
@@ -68,6 +72,13 @@ pub fn build_for(arch: Arch) -> Result<Command> {
         }
     }
     Ok(build)
+}
+
+/// Builds `profiler` and these suites in the dev profile. Naming the whole workspace keeps the dependencies'
+/// features, and so their builds, the same for every step.
+pub fn build_with_suites(arch: Arch, suites: &[&str]) -> Result<Built> {
+    let mut build = build_for(arch)?;
+    Built::by(build.args(["--workspace", "--bin", "profiler"]).args(suites.iter().flat_map(|suite| ["--test", suite])))
 }
 
 /// What a build made.

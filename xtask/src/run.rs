@@ -44,8 +44,12 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     ebpf::refresh()?;
-    let mut build = cargo::build_for(args.vm.as_ref().map_or(Arch::HOST, Guest::arch))?;
-    let built = Built::by(build.args(["--bin", "profiler"]).args((!args.dev).then_some("--release")))?;
+    let arch = args.vm.as_ref().map_or(Arch::HOST, Guest::arch);
+    let built = match args.dev {
+        // The very build that the tests use, so that neither repeats the other's.
+        true => cargo::build_with_suites(arch, &["portable"]),
+        false => Built::by(cargo::build_for(arch)?.args(["--release", "--bin", "profiler"])),
+    }?;
     let profiler = built.executable("profiler")?;
     match &args.vm {
         Some(guest) => in_guest(guest, profiler, args).map(ExitCode::from),

@@ -7,10 +7,9 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::arch::Arch;
-use crate::cargo::{self, Built};
 use crate::process::{Checked, as_root, quote};
 use crate::vm::{Guest, Machine};
-use crate::{ebpf, files, install, lint, tools};
+use crate::{cargo, ebpf, files, install, lint, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -98,8 +97,7 @@ impl Args {
             Step::Arm => {
                 let quick = |guest: &mut Machine| guest.count_instructions = false;
                 let general = self.in_guest(&Guest::ARM_6_12, &["portable", "guest"], quick);
-                let pmu = self.in_guest(&Guest::ARM_6_12, &["arm_pmu"], |_| {});
-                general.and(pmu)
+                all([general, self.in_guest(&Guest::ARM_6_12, &["arm_pmu"], |_| {})])
             }
             Step::Install => installed(),
         }
@@ -111,11 +109,9 @@ impl Args {
 
     fn on_host(&self) -> Result<()> {
         let suites = self.chosen(&["portable", "host"]);
-        let built = build(Arch::HOST, &suites)?;
+        let built = cargo::build_with_suites(Arch::HOST, &suites)?;
         let profiler = built.executable("profiler")?;
-        let outcomes: Vec<_> =
-            suites.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)).collect();
-        outcomes.into_iter().collect()
+        all(suites.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)))
     }
 
     fn in_guest(&self, guest: &Guest, suites: &[&str], set_up: impl Fn(&mut Machine)) -> Result<()> {
@@ -123,7 +119,7 @@ impl Args {
         if suites.is_empty() {
             return Ok(());
         }
-        let built = build(guest.arch(), &suites)?;
+        let built = cargo::build_with_suites(guest.arch(), &suites)?;
         let mut machine = Machine::new(guest)?;
         machine.timeout = Duration::from_secs(self.timeout);
         set_up(&mut machine);
@@ -147,11 +143,11 @@ impl Args {
     }
 }
 
-/// Builds `profiler` and these suites. Naming the whole workspace keeps the dependencies' features, and so their
-/// builds, the same for every step.
-fn build(arch: Arch, suites: &[&str]) -> Result<Built> {
-    let mut build = cargo::build_for(arch)?;
-    Built::by(build.args(["--workspace", "--bin", "profiler"]).args(suites.iter().flat_map(|suite| ["--test", suite])))
+/// Fails with every error among `outcomes`.
+fn all(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+    ensure!(errors.is_empty(), "{}", errors.join("\n"));
+    Ok(())
 }
 
 fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String]) -> Result<()> {
@@ -161,7 +157,7 @@ fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String]) -> Result<()
 
 /// Checks that each way to install gives a binary that profiles outside the checkout.
 fn installed() -> Result<()> {
-    let built = build(Arch::HOST, &["portable"])?;
+    let built = cargo::build_with_suites(Arch::HOST, &["portable"])?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let binaries =
         [install::from_git(&folder.path().join("git"))?, install::from_package(&folder.path().join("crate"))?];

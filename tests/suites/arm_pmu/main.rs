@@ -3,3 +3,4 @@
 profiler_tests::guests_only!();
 
 mod groups;
+mod machine;
