@@ -15,6 +15,8 @@ mod target;
 mod text;
 mod unwind;
 
+#[doc(hidden)]
+pub use cli::command;
 pub use cli::main;
 
 /// Settings that make a property test repeatable.

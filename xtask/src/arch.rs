@@ -1,8 +1,10 @@
 //! The two architectures, under the names that each tool has for them.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Arch {
+    #[value(name = "x86_64", alias = "amd64")]
     X86_64,
+    #[value(alias = "arm64")]
     Aarch64,
 }
 

@@ -3,6 +3,7 @@
 mod arch;
 mod cargo;
 mod digest;
+mod dist;
 mod ebpf;
 mod files;
 mod install;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Args),
     /// Rebuild the checked-in eBPF objects
     Ebpf(ebpf::Args),
+    /// Build archives with static binaries, man pages and shell completions
+    Dist(dist::Args),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Run(args) => run::main(&args),
         Task::Test(args) => test::main(&args).map(succeeded),
+        Task::Dist(args) => dist::main(&args).map(succeeded),
         Task::Ebpf(args) => ebpf::main(&args).map(succeeded),
     };
     outcome.unwrap_or_else(|error| {
