@@ -60,7 +60,7 @@ fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Command {
     if arch == Arch::Aarch64 && machine.count_instructions {
         qemu.args(["-icount", "shift=0"]);
     }
-    let always = "panic=-1 loglevel=5 mitigations=off cryptomgr.notests init_on_alloc=0";
+    let always = "panic=-1 loglevel=5 mitigations=off cryptomgr.notests init_on_alloc=0 nmi_watchdog=0";
     qemu.arg("-append").arg(format!("{console} {always} {kernel_options}"));
     // SAFETY: prctl is safe between fork and exec. It keeps QEMU from outliving this process.
     unsafe {
