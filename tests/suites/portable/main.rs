@@ -5,3 +5,4 @@ mod events;
 mod harness;
 mod names;
 mod symbol_worker;
+mod standalone;
