@@ -31,9 +31,6 @@ pub fn main(args: &Args) -> Result<()> {
 
 /// Rebuilds the checked-in objects if their sources have changed.
 pub fn refresh() -> Result<()> {
-    if !files::checkout().join("profiler-ebpf/Cargo.toml").exists() {
-        return Ok(());
-    }
     match digest::is_current(&files::checkout()).context("cannot read the eBPF sources")? {
         true => Ok(()),
         false => rebuild(&Arch::ALL),
