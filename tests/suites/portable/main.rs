@@ -4,5 +4,5 @@
 mod events;
 mod harness;
 mod names;
-mod symbol_worker;
 mod standalone;
+mod symbol_worker;
