@@ -55,9 +55,8 @@ pub fn candidates(event: &Event, sampling: Option<(&Sampling, Rate)>, precision:
         // Otherwise PEBS gathers records in batches, of which the program sees only the last.
         attr.wakeup_events = 1;
         if sampling.stacks && precision > 0 {
-            // The kernel lets a program ask for a precise event's stack only if it has walked that itself.
+            // The kernel lets a program ask for a precise event's stack only if it has walked both halves itself.
             attr.sample_type |= u64::from(abi::PERF_SAMPLE_CALLCHAIN);
-            attr.set_exclude_callchain_user(1);
         }
         let with = |weight| perf_event_attr {
             sample_type: attr.sample_type | u64::from(weight | abi::PERF_SAMPLE_DATA_SRC),
@@ -117,7 +116,6 @@ pub fn describe(attr: &perf_event_attr) -> BTreeMap<String, u64> {
         ("exclude_idle", attr.exclude_idle()),
         ("exclude_host", attr.exclude_host()),
         ("exclude_guest", attr.exclude_guest()),
-        ("exclude_callchain_user", attr.exclude_callchain_user()),
         ("precise_ip", attr.precise_ip()),
     ];
     fields.into_iter().filter(|&(_, value)| value != 0).map(|(name, value)| (name.into(), value)).collect()

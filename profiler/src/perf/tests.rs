@@ -103,7 +103,7 @@ fn p_settles_on_the_highest_level_and_an_explicit_one_above_it_fails() {
         let attr = fake.on_cpu(&open, 0, 3).attr;
         assert_eq!((attr.precise_ip(), open.notes.len()), (highest, usize::from(highest < 3)));
         assert_eq!(attr.sample_type, if highest > 0 { abi::PERF_SAMPLE_CALLCHAIN.into() } else { 0 });
-        assert_eq!((attr.exclude_callchain_user(), attr.wakeup_events), (highest.min(1), 1));
+        assert_eq!((attr.exclude_callchain_user(), attr.wakeup_events), (0, 1));
         assert!(highest == 3 || fake.error("cycles:ppp", RECORD).contains(&format!("the highest here is {highest}")));
     }
 }

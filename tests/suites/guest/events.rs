@@ -41,10 +41,10 @@ fn empty_cgroup_entries_leave_their_events_on_the_whole_machine() {
 #[test]
 fn a_rate_above_the_kernels_limit_is_lowered_with_a_note() {
     let _limit = LowLimit::of(500);
-    let profile = capture(["record", "-F", "5000", "--", &workload("busy"), "300"]);
+    let profile = capture(["record", "-F", "5000", "--", &workload("instructions"), "200"]);
     assert_eq!(profile.event("cpu-clock")["attributes"]["sample_freq"], 500);
     assert!(profile.notes().iter().any(|note| note.contains("at 500 Hz, not 5000 Hz")), "{:?}", profile.notes());
-    assert!(profile.sum("cpu-clock", |stack| stack.has("busy_loop")) > 0);
+    assert!(profile.sum("cpu-clock", |stack| stack.has("count_down")) > 0, "{:?}", profile.leaf_shares("cpu-clock"));
 }
 
 #[test]

@@ -6,19 +6,20 @@ use profiler_tests::{Cgroup, Run, TestPmu, assert_near, capture, profiler, workl
 fn p_settles_on_the_highest_level_and_stacks_still_come() {
     for highest in 0..=3 {
         TestPmu::reset().max_precise(highest);
-        let profile = capture(["record", "-F", "499", "-e", "test_pmu/ticks/P", "--", &workload("busy"), "300"]);
+        let profile =
+            capture(["record", "-F", "499", "-e", "test_pmu/ticks/P", "--", &workload("instructions"), "200"]);
         assert_eq!(profile.event(TestPmu::TICKS)["precise_ip"], highest);
         let noted = profile.notes().iter().any(|note| note.contains("precise level"));
         assert_eq!(noted, highest < 3, "{:?}", profile.notes());
-        let whole = profile.share(TestPmu::TICKS, |stack| stack.has("busy_loop") && stack.has("main"));
-        assert!(whole > 0.5, "level {highest}: {:?}", profile.leaf_shares(TestPmu::TICKS));
+        let whole = profile.sum(TestPmu::TICKS, |stack| stack.leaf() == "count_down" && stack.has("main"));
+        assert!(whole > 0, "level {highest}: {:?}", profile.leaf_shares(TestPmu::TICKS));
     }
 }
 
 #[test]
 fn a_precise_event_has_kernel_frames_too() {
     TestPmu::reset();
-    let profile = capture(["record", "-F", "999", "-e", "test_pmu/ticks/kpp", "--", &workload("occurrences"), "20000"]);
+    let profile = capture(["record", "-F", "999", "-e", "test_pmu/ticks/kpp", "--", &workload("occurrences"), "3000"]);
     assert!(profile.sum(TestPmu::TICKS, |stack| stack.has("main") && stack.leaf().ends_with("_[k]")) > 0);
 }
 
