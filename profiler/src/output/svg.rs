@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use inferno::flamegraph::{self, Options};
+use inferno::flamegraph::{self, Options, TextTruncateDirection, color::BackgroundColor};
 
 use super::{View, folded, table};
 use crate::profile::{Profile, sum};
@@ -45,6 +45,8 @@ pub fn draw(heading: &Heading<'_>, mut stacks: Vec<(String, Option<u64>, u64)>, 
     options.title = folded::frame_text(&heading.title);
     options.subtitle = Some(folded::frame_text(&heading.subtitle));
     options.count_name = folded::frame_text(heading.unit);
+    options.bgcolors = Some(BackgroundColor::Grey);
+    options.text_truncate_direction = TextTruncateDirection::Right;
     options.deterministic = true;
     options.min_width = 0.05;
     // Sorting whole lines would put `f2` between `f` and `f;g`, and so draw `f` twice. As a flame chart, inferno keeps

@@ -114,6 +114,11 @@ impl Profile {
         RATIOS.iter().filter_map(ratio).collect()
     }
 
+    /// Whether it holds only spans, whose stacks say where code waited, not where it ran.
+    pub fn is_latency(&self) -> bool {
+        self.events.is_empty() && self.cgroups.values().any(|cgroup| !cgroup.histograms.is_empty())
+    }
+
     pub fn quality(&self) -> Quality {
         let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| sums.samples));
         let with_stack = sum(self.stacks.values().map(|sums| sums.samples)) - samples(Frame::TABLE_FULL);

@@ -10,7 +10,9 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::{By, View, folded, svg};
-use crate::profile::diff::{CgroupChange, Change, Diff, FunctionChange, PercentileChange, RISK, Verdict, identity};
+use crate::profile::diff::{
+    CgroupChange, Change, Diff, FunctionChange, PercentileChange, RISK, Verdict, identity, owner,
+};
 use crate::profile::{Profile, add};
 pub use text::gate;
 
@@ -106,9 +108,11 @@ fn stacks(diff: &Diff<'_>) -> BTreeMap<String, [u64; 2]> {
 fn flame_graph(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
     let changed = diff.functions.iter().filter(|function| function.own.verdict != Verdict::NoDetectableChange);
     let changed: foldhash::HashSet<_> = changed.map(|function| folded::frame_text(&function.name)).collect();
+    let is_latency = diff.profiles[1].is_latency();
     // Nearly every stack differs by chance, so only those that end in a function that changed keep their colour.
     let coloured = |(stack, [base, new]): (String, [u64; 2])| {
-        let before = if changed.contains(stack.rsplit(';').next().unwrap_or_default()) { base } else { new };
+        let own = owner(is_latency, stack.rsplit(';'), |name| name);
+        let before = if own.is_some_and(|own| changed.contains(own)) { base } else { new };
         (new > 0).then_some((stack, Some(before), new))
     };
     let heading = svg::Heading {

@@ -12,6 +12,8 @@ use crate::text::printable;
 /// A table has this many rows, and up to `MOST_ROWS` if that many changed.
 const ROWS: usize = 12;
 const MOST_ROWS: usize = 40;
+/// An unchanged function below this share of the total is left out, unless a number of rows was asked for.
+const LEAST_SHARE: f64 = 0.01;
 /// Keeps a comment within what code hosts accept.
 const MARKDOWN_NAME: usize = 120;
 const LEGEND: &str = "Ranges cover sampling error at 99% on each side, not a noisy machine.";
@@ -74,6 +76,7 @@ pub fn gate(diff: &Diff<'_>) -> Option<String> {
 fn signed(percent: f64) -> String {
     match percent.abs() {
         f64::INFINITY => "+∞".into(),
+        9999.5.. => ">+9999%".into(),
         99.95.. => format!("{percent:+.0}%"),
         _ => format!("{percent:+.1}%"),
     }
@@ -115,7 +118,9 @@ fn sections(diff: &Diff<'_>, view: &View) -> impl Iterator<Item = Section> {
     let percentiles = diff.percentiles.iter();
     let percentiles = percentiles
         .map(|row| (&row.change, &*row.unit, format!("p{} {} in {}", row.percentile, row.source, row.cgroup)));
-    let leaves = diff.functions.iter().filter(|row| row.own.base + row.own.new > 0.0);
+    let least = if view.limit.is_some() { 0.0 } else { diff.total.base.max(diff.total.new) * LEAST_SHARE };
+    let matters = |own: &Change| own.base.max(own.new) > least || own.verdict != Verdict::NoDetectableChange;
+    let leaves = diff.functions.iter().filter(|row| matters(&row.own));
     let functions = leaves.map(|row| (&row.own, unit, row.name.clone()));
     [("cgroup", cgroups), ("percentile", percentiles.collect()), ("function (self)", functions.collect())]
         .into_iter()

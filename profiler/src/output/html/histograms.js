@@ -48,9 +48,16 @@ export class Histograms {
       const axis = { first, count: pages.reduce((a, b) => Math.max(a, b), 0) - first + 1 };
       const hint =
         column < 0 ? "Capture with --stacks to see the code" : "Choose a bar to see the stacks from there up";
-      const about = [all[0].histogram.meaning, "bar heights are square roots of counts"].filter(Boolean).join("; ");
-      const section = element("section", {}, element("h2", {}, source, " ", element("small", {}, `${about}. ${hint}`)));
+      const about = [all[0].histogram.meaning, hint].filter(Boolean).join(". ");
+      const section = element(
+        "section",
+        {},
+        element("h2", {}, source, " ", element("small", {}, about[0].toUpperCase() + about.slice(1))),
+      );
       section.append(element("div", { class: "cards" }, ...cards.map((card) => this.card(card, axis, column, choice))));
+      section.append(
+        element("p", { class: "quiet fine" }, "Heights are square roots of counts, so that a thin tail shows"),
+      );
       if (all.length > cards.length) {
         const more = () => {
           this.limit *= 3;
@@ -72,7 +79,7 @@ export class Histograms {
     const select = (tail) => {
       if (column < 0) return;
       this.choose(tail === from ? { tail: -1 } : { tail, cgroup, column, process: -1 });
-      if (tail !== from) part("frame").scrollIntoView({ block: "nearest" });
+      if (tail !== from) part("flame-section").scrollIntoView({ block: "nearest" });
     };
     const names = ["count", "p50", "p90", "p99", "p99.9", "max", "sum"];
     const figures = [

@@ -66,7 +66,10 @@ function ratios() {
     const name = `${page.columns[numerator].key} per ${page.columns[choice.column].key}`;
     return { name, numerator, denominator: choice.column, percent: false };
   });
-  return [...page.ratios, ...against];
+  return [...page.ratios, ...against].map((ratio) => {
+    const isEstimate = page.columns[ratio.numerator].estimate || page.columns[ratio.denominator].estimate;
+    return isEstimate ? { ...ratio, name: `~${ratio.name}` } : ratio;
+  });
 }
 
 /** Whether the search finds each function, if there is a search. */

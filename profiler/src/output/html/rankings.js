@@ -82,7 +82,10 @@ export function showContainers(page, table, choice) {
 export class FunctionTables {
   /** @param {import("./tree.js").Tree} tree @param {Choose} choose */
   constructor(tree, choose) {
-    const pick = (/** @type {number} */ detail) => choose({ detail });
+    const pick = (/** @type {number} */ detail) => {
+      choose({ detail });
+      part("detail").scrollIntoView({ block: "nearest" });
+    };
     this.tree = tree;
     this.top = new Table("function", 20, pick);
     this.callers = new Table("caller", 8, pick);
@@ -101,8 +104,10 @@ export class FunctionTables {
     const { tree } = this;
     const whole = tree.totals(column)[0];
     const own = tree.page.columns.map((_, index) => tree.own(index));
-    const total = tree.gather(column, (node) => tree.function[node]);
+    const total = tree.inclusive(column);
     const rows = [...total.keys()].filter((row) => total[row] > 0 && (!found || found[row]));
+    // Functions with the same value of their own keep this order.
+    rows.sort((a, b) => total[b] - total[a]);
     const hottest = rows.reduce((best, row) => (own[column][row] > own[column][best] ? row : best), rows[0]);
     const chosen = total[detail] > 0 ? detail : hottest;
     const shares = [shareColumn("self", own[column], whole), shareColumn("total", total, whole)];
@@ -115,27 +120,14 @@ export class FunctionTables {
 
     part("detail").hidden = rows.length === 0;
     if (rows.length === 0) return;
-    const [self, above] = [
-      (/** @type {number} */ node) => tree.function[node],
-      (/** @type {number} */ node) => self(tree.parent[node]),
-    ];
+    const { callers, callees } = tree.neighbours(column, chosen);
     const { key, unit } = tree.page.columns[column];
     const facts = `${amount(total[chosen], unit)} ${key} with its callees; ${percent(own[column][chosen] / total[chosen])} its own`;
     part("detail").replaceChildren(
       element("h3", { class: "code" }, tree.page.functions[chosen]),
       element("p", { class: "quiet" }, facts),
-      this.neighbours(
-        this.callers,
-        "called by",
-        tree.gather(column, (node) => (self(node) === chosen ? above(node) : -1)),
-        total[chosen],
-      ),
-      this.neighbours(
-        this.callees,
-        "calls",
-        tree.gather(column, (node) => (above(node) === chosen ? self(node) : -1)),
-        total[chosen],
-      ),
+      this.neighbours(this.callers, "called by", callers, total[chosen]),
+      this.neighbours(this.callees, "calls", callees, total[chosen]),
     );
   }
 

@@ -35,7 +35,7 @@ export class Tree {
     /** The rows that pass the filters. @type {number[]} */
     this.rows = [];
     this.filters = "";
-    /** @type {Map<number, Float64Array>} */
+    /** @type {Map<string, Float64Array>} */
     this.cache = new Map();
   }
 
@@ -53,40 +53,69 @@ export class Tree {
     });
   }
 
+  /** What `compute` gives, kept until the filters change. @param {string} key @param {() => Float64Array} compute */
+  cached(key, compute) {
+    const sums = this.cache.get(key) ?? compute();
+    this.cache.set(key, sums);
+    return sums;
+  }
+
   /** Each node's value with that of its descendants. @param {number} column */
   totals(column) {
-    let totals = this.cache.get(column);
-    if (!totals) {
-      totals = new Float64Array(this.size);
+    return this.cached(`totals ${column}`, () => {
+      const { leaf, parent } = this;
+      const totals = new Float64Array(this.size);
       const values = this.page.rows.values[column];
-      for (const row of this.rows) totals[this.leaf[row]] += values[row];
-      for (let node = this.size - 1; node > 0; node--) totals[this.parent[node]] += totals[node];
-      this.cache.set(column, totals);
-    }
-    return totals;
+      for (const row of this.rows) totals[leaf[row]] += values[row];
+      for (let node = totals.length - 1; node > 0; node--) totals[parent[node]] += totals[node];
+      return totals;
+    });
   }
 
   /** Each function's value in the stacks that end in it. @param {number} column */
   own(column) {
-    const own = new Float64Array(this.page.functions.length);
-    const values = this.page.rows.values[column];
-    for (const row of this.rows) {
-      if (this.leaf[row] > 0) own[this.function[this.leaf[row]]] += values[row];
+    return this.cached(`own ${column}`, () => {
+      const own = new Float64Array(this.page.functions.length);
+      const values = this.page.rows.values[column];
+      for (const row of this.rows) {
+        if (this.leaf[row] > 0) own[this.function[this.leaf[row]]] += values[row];
+      }
+      return own;
+    });
+  }
+
+  /** Each function's value in the stacks that it is in. @param {number} column */
+  inclusive(column) {
+    return this.cached(`inclusive ${column}`, () => this.gather(column, this.function.keys(), (node) => node));
+  }
+
+  /** What each function passes to `chosen`, and what `chosen` passes to each. @param {number} column @param {number} chosen */
+  neighbours(column, chosen) {
+    const own = [];
+    for (let node = this.function.indexOf(chosen); node > 0; node = this.function.indexOf(chosen, node + 1))
+      own.push(node);
+    const below = [];
+    for (const node of own) {
+      for (let child = node + 1; child < this.end[node]; child = this.end[child]) below.push(child);
     }
-    return own;
+    below.sort((a, b) => a - b);
+    return {
+      callers: this.gather(column, own, (node) => this.parent[node]),
+      callees: this.gather(column, below, (node) => node),
+    };
   }
 
   /**
-   * Adds up nodes under the function that `owner` gives each, or -1 for none. A node below one that already counted
-   * for the same function does not count again, so recursion adds nothing twice.
-   * @param {number} column @param {(node: number) => number} owner
+   * Adds up `nodes`, which are in order, each under the function of the node that `owner` gives. A node below one that
+   * already counted for the same function does not count again, so recursion adds nothing twice.
+   * @param {number} column @param {Iterable<number>} nodes @param {(node: number) => number} owner
    */
-  gather(column, owner) {
+  gather(column, nodes, owner) {
     const totals = this.totals(column);
     const sums = new Float64Array(this.page.functions.length);
     const countedUpTo = new Int32Array(sums.length);
-    for (let node = 1; node < this.size; node = totals[node] > 0 ? node + 1 : this.end[node]) {
-      const index = owner(node);
+    for (const node of nodes) {
+      const index = this.function[owner(node)];
       if (index >= 0 && node >= countedUpTo[index]) {
         sums[index] += totals[node];
         countedUpTo[index] = this.end[node];

@@ -225,7 +225,9 @@ impl Reader<'_> {
     fn stacks(&mut self, sums: impl Fn(&[u64]) -> Result<Sums>) -> Result<()> {
         let ids = self.frames()?;
         let (no_cgroup, no_comm): (Arc<str>, Arc<str>) = (NO_CGROUP.into(), "".into());
-        for sample in self.document.all::<proto::Sample>(field::SAMPLE) {
+        let samples = self.document.all::<proto::Sample>(field::SAMPLE);
+        self.profile.stacks.reserve(samples.len());
+        for sample in samples {
             let sample = sample?;
             ensure!(sample.values.len() == self.types, damaged("a sample has the wrong number of values"));
             let frames = sample.locations.iter().rev().map(|location| ids.get(location).copied());

@@ -16,7 +16,7 @@ use crate::text::printable;
 const ROWS: usize = 10;
 const CULPRITS: usize = 5;
 /// The most bars in a chart, and the length of the longest.
-const BARS: u16 = 14;
+const BARS: u16 = 18;
 const BAR_WIDTH: usize = 40;
 
 type Row<'a> = (&'a str, &'a Cgroup, &'a Histogram);
@@ -29,11 +29,13 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<
         }
     }
     let limit = view.limit.unwrap_or(ROWS);
+    let together = profile.subtree("/");
     for (source, rows) in &mut sources {
         rows.sort_by_cached_key(|(_, _, histogram)| Reverse((histogram.quantile(0.99), histogram.max)));
         writeln!(out, "\n{}", printable(&heading(source, &rows[0].2.unit)))?;
         let named = rows.iter().take(limit).map(|&(path, _, histogram)| (cgroup_label(profile, path), histogram));
-        percentiles("cgroup", named).write(view.width, out)?;
+        let all = (rows.len() > 1).then(|| (format!("all {} together", rows.len()), &together.histograms[*source]));
+        percentiles("cgroup", named.chain(all)).write(view.width, out)?;
         left_out(rows.len(), limit, out)?;
     }
     for (source, rows) in &sources {

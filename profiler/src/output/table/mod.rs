@@ -5,6 +5,7 @@ mod latency;
 mod ranking;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use std::io::{self, Write};
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::grid::Grid;
-use super::{cgroup_label, left_out, status_text};
+use super::{cgroup_label, left_out, status_text, waits};
 use crate::output::units::{amount, percent, share};
 use crate::output::{By, View};
 use crate::profile::{Column, Functions, Measure, Profile, Ratio, Status, Sums, sum};
@@ -32,13 +32,13 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     let mut estimates = false;
     let mut table = |by, rows, limit| ranking.table(by, rows, view.limit.unwrap_or(limit), out).map(|e| estimates |= e);
     // The latency table has a row for each cgroup already, and another tool's profile has no cgroups.
-    let introduced = !profile.events.is_empty() || profile.cgroups.values().all(|c| c.histograms.is_empty());
     if view.by == By::Cgroup {
         table(By::Cgroup, cgroups(profile), 5 * ROWS)?;
-    } else if introduced && profile.cgroups.keys().any(|path| path.starts_with('/')) {
+    } else if !profile.is_latency() && profile.cgroups.keys().any(|path| path.starts_with('/')) {
         table(By::Cgroup, cgroups(profile), INTRODUCING_ROWS)?;
     }
     match view.by {
+        By::Function if profile.is_latency() => return waits::write(profile, view, measure, out),
         By::Function => table(By::Function, functions(profile, measure), ROWS)?,
         By::Process => table(By::Process, processes(profile), ROWS)?,
         By::Cgroup => {}

@@ -82,6 +82,7 @@ fn latency_is_worst_first_with_its_causes() {
         "fn:/bin/app:work: time in the function",
         "100 1.01 µs 1.01 µs 3.97 ms 4.00 ms 4.00 ms 40.1 ms /victim",
         "10 2.00 µs",
+        "110 1.01 µs 2.02 µs 3.97 ms 4.00 ms 4.00 ms 40.1 ms all 2 together",
         "1 300 ns 300 ns 300 ns 300 ns 300 ns 300 ns RAM",
         "runq in /victim",
         "1.00 µs – 1.02 µs 90 90.0% ████",
@@ -91,4 +92,14 @@ fn latency_is_worst_first_with_its_causes() {
         "throttled by its CPU limit for 25.0 ms",
     ];
     assert_in_order(&profile, &expected);
+}
+
+#[test]
+fn waits_are_ranked_by_their_callers_in_user_code() {
+    let mut profile = Profile::with_events(&["offcpu"]);
+    profile.add_row("/", "start;main;flush;[app+0x10];fsync;sys_fsync_[k];schedule_[k]", 2, &[900]);
+    profile.add_row("/", "kthread_[k];schedule_[k]", 30, &[100]);
+    profile.add_histogram("/", "offcpu", [1]);
+    profile.events.clear();
+    assert_in_order(&profile, &["90.0% 900 2 fsync ← flush ← main", "10.0% 100 30 schedule_[k] ← kthread_[k]"]);
 }

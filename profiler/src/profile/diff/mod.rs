@@ -16,6 +16,7 @@ use super::{Histogram, Profile, Status};
 pub use interval::{Change, RISK, Verdict};
 use interval::{Estimate, deviations};
 use side::Side;
+pub use side::owner;
 
 const PERCENTILES: [f64; 4] = [50.0, 90.0, 99.0, 99.9];
 /// Rows with fewer samples than this can hardly show a change, so they do not widen the intervals of the others.

@@ -6,7 +6,7 @@ use profiler_common::bucket;
 
 use super::identity;
 use super::interval::Estimate;
-use crate::profile::{Functions, Histogram, Measure, Profile, Sums, sum};
+use crate::profile::{Frame, Functions, Histogram, Measure, Profile, Sums, sum};
 
 #[derive(Default)]
 pub struct Side {
@@ -81,18 +81,31 @@ fn of_histogram(histogram: &Histogram) -> Estimate {
     Estimate { value: histogram.sum as f64, variance: histogram.buckets.iter().map(square).sum() }
 }
 
+/// The function whose own value a stack is: its leaf, or for latency, where every wait ends in the scheduler, the
+/// innermost in user code.
+pub fn owner<'a, F>(
+    is_latency: bool,
+    mut from_leaf: impl Iterator<Item = F>,
+    name: impl Fn(&F) -> &'a str,
+) -> Option<F> {
+    let fits = |function: &F| !is_latency || !name(function).ends_with(Frame::KERNEL_SUFFIX);
+    let leaf = from_leaf.next()?;
+    if fits(&leaf) { Some(leaf) } else { from_leaf.find(fits).or(Some(leaf)) }
+}
+
 /// `rows` has an entry for each stack.
 fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate; 2]> {
     let functions = Functions::of(profile);
     let mut names = indexmap::IndexSet::new();
     let lasting: Vec<_> = functions.names().map(|name| names.insert_full(identity::function(name)).0).collect();
     let mut sums = vec![[Estimate::default(); 2]; names.len()];
+    let is_latency = profile.is_latency();
     let mut last_row = vec![usize::MAX; names.len()];
     for (row, (stack, &estimate)) in profile.stacks.keys().zip(rows).enumerate() {
-        for (height, function) in functions.path(stack).rev().map(|function| lasting[function as usize]).enumerate() {
-            if height == 0 {
-                sums[function][0].add(estimate);
-            }
+        if let Some(own) = owner(is_latency, functions.path(stack).rev(), |&function| functions.name(function)) {
+            sums[lasting[own as usize]][0].add(estimate);
+        }
+        for function in functions.path(stack).map(|function| lasting[function as usize]) {
             if std::mem::replace(&mut last_row[function], row) != row {
                 sums[function][1].add(estimate);
             }

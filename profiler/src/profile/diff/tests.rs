@@ -105,6 +105,18 @@ fn percentiles_need_no_stacks() {
     assert_eq!(diff.percentiles[0].change.verdict, Verdict::NoDetectableChange);
 }
 
+#[test]
+fn a_wait_belongs_to_the_user_code_that_waited() {
+    let [base, new] = [500, 1000].map(|waits| {
+        let mut profile = sampled(&[("/", "main;flush;schedule_[k]", waits), ("/", "main;poll;schedule_[k]", 900)]);
+        profile.add_histogram("/", "offcpu", [1]);
+        Profile { events: Vec::new(), ..profile }
+    });
+    let question = Question::default();
+    let first = &Diff::new([&base, &new], &question).unwrap().functions[0];
+    assert_eq!((&*first.name, first.own.verdict), ("flush", Verdict::Increase));
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 
