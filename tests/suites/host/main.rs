@@ -1,6 +1,10 @@
 //! Tests that need Debian's programs, such as perf, redis and Go, and so run on the host alone. They may profile only
 //! processes and cgroups that they made.
 
-mod names;
-mod real_programs;
+mod browser;
+mod diff;
 mod like_perf;
+mod names;
+mod page;
+mod pprof;
+mod real_programs;

@@ -4,5 +4,6 @@
 mod events;
 mod harness;
 mod names;
+mod report;
 mod standalone;
 mod symbol_worker;

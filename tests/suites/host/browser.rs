@@ -1,0 +1,140 @@
+//! Headless Chromium, driven over its DevTools pipe. It listens on no port and can resolve no name.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{ChildStdout, Command, Stdio};
+
+use profiler_tests::{Guard, wait_until};
+use serde_json::{Value, json};
+
+/// Chromium reads commands from descriptor 3 and answers on 4.
+const START: &str = "exec chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --window-size=1280,2000 \
+    --disable-background-networking --disable-component-update --no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND' \
+    --remote-debugging-pipe --user-data-dir=\"$0\" 3<&0 4>&1 </dev/null >/dev/null 2>&1";
+
+pub struct Browser {
+    process: Guard,
+    answers: BufReader<ChildStdout>,
+    session: Option<Value>,
+    events: Vec<Value>,
+    url: String,
+    _folder: tempfile::TempDir,
+}
+
+impl Browser {
+    /// Opens `page`, and waits until its script has drawn it.
+    pub fn open(page: &Path) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = Command::new("sh");
+        let mut process =
+            Guard::spawn(command.args(["-c", START]).arg(folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let answers = BufReader::new(process.stdout.take().unwrap());
+        let url = format!("file://{}", page.display());
+        let mut browser = Self { process, answers, session: None, events: Vec::new(), url, _folder: folder };
+        let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].take();
+        let mut attached = browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}));
+        browser.session = Some(attached["sessionId"].take());
+        for domain in ["Runtime", "Log", "Network"] {
+            browser.call(&format!("{domain}.enable"), json!({}));
+        }
+        browser.call("Emulation.setFocusEmulationEnabled", json!({"enabled": true}));
+        browser.call("Page.navigate", json!({"url": browser.url}));
+        wait_until("the page is drawn", || {
+            browser.assert_quiet();
+            browser.eval("document.documentElement?.dataset.readyMs").is_string()
+        });
+        browser
+    }
+
+    pub fn call(&mut self, method: &str, params: Value) -> Value {
+        let mut message = json!({"id": 1, "method": method, "params": params});
+        if let Some(session) = &self.session {
+            message["sessionId"] = session.clone();
+        }
+        self.process.stdin.as_mut().unwrap().write_all(format!("{message}\0").as_bytes()).unwrap();
+        loop {
+            let mut bytes = Vec::new();
+            self.answers.read_until(0, &mut bytes).unwrap();
+            let mut answer: Value = serde_json::from_slice(bytes.strip_suffix(&[0]).expect("chromium runs")).unwrap();
+            if answer.get("id").is_some() {
+                assert_eq!(answer.get("error"), None, "{method}");
+                return answer["result"].take();
+            }
+            self.events.push(answer);
+        }
+    }
+
+    #[track_caller]
+    pub fn eval(&mut self, script: &str) -> Value {
+        let mut answer = self.call("Runtime.evaluate", json!({"expression": script, "returnByValue": true}));
+        assert_eq!(answer.get("exceptionDetails"), None, "{script}");
+        answer["result"]["value"].take()
+    }
+
+    /// What the reader sees in the first element that `selector` finds, with single spaces between words.
+    #[track_caller]
+    pub fn text(&mut self, selector: &str) -> String {
+        let text = self.eval(&format!("document.querySelector({}).innerText", json!(selector)));
+        text.as_str().unwrap().split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    /// Clicks an element with the mouse, at the share `across` of its width and `down` pixels from its top.
+    #[track_caller]
+    pub fn click_at(&mut self, selector: &str, across: f64, down: u32) {
+        let mut event = self.eval(&format!(
+            "{{ const found = document.querySelector({}); found.scrollIntoView({{block: 'nearest'}});
+                const box = found.getBoundingClientRect(); ({{x: box.x + box.width * {across}, y: box.y + {down}}}) }}",
+            json!(selector)
+        ));
+        (event["button"], event["clickCount"]) = (json!("left"), json!(1));
+        for kind in ["mousePressed", "mouseReleased"] {
+            event["type"] = json!(kind);
+            self.call("Input.dispatchMouseEvent", event.clone());
+        }
+    }
+
+    #[track_caller]
+    pub fn click(&mut self, selector: &str) {
+        self.click_at(selector, 0.5, 8);
+    }
+
+    /// Presses each key: a character, or a name such as `Enter`.
+    pub fn press(&mut self, keys: &[&str]) {
+        for &key in keys {
+            let (code, text) = match key {
+                "Tab" => (9, ""),
+                "Enter" => (13, "\r"),
+                "Escape" => (27, ""),
+                "ArrowLeft" => (37, ""),
+                "ArrowUp" => (38, ""),
+                "ArrowRight" => (39, ""),
+                "ArrowDown" => (40, ""),
+                character => (0, character),
+            };
+            let event = |kind| json!({"type": kind, "key": key, "windowsVirtualKeyCode": code, "text": text});
+            self.call("Input.dispatchKeyEvent", event("keyDown"));
+            self.call("Input.dispatchKeyEvent", event("keyUp"));
+        }
+    }
+
+    /// Checks that the page logged nothing, threw nothing, and asked for nothing but itself.
+    #[track_caller]
+    pub fn assert_quiet(&self) {
+        let is_noise = |event: &&Value| match event["method"].as_str().unwrap_or_default() {
+            "Runtime.exceptionThrown" | "Runtime.consoleAPICalled" | "Log.entryAdded" => true,
+            "Network.requestWillBeSent" => {
+                ![&*self.url, "data:,"].iter().any(|url| event["params"]["request"]["url"] == *url)
+            }
+            _ => false,
+        };
+        assert_eq!(self.events.iter().find(is_noise), None);
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        // With its pipe closed, Chromium ends its other processes too, and stops writing to its folder.
+        drop(self.process.stdin.take());
+        let _ = self.process.wait();
+    }
+}
