@@ -32,6 +32,7 @@ impl Capture {
                 *cgroup.waited_behind.entry(path.clone()).or_default() += behind_itself;
             }
         }
+        profile.name_neighbours(|path| self.containers.of(path));
         self.explain(&mut profile);
         profile
     }

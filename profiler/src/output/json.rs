@@ -97,6 +97,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     field(out, "shares", &profile.quality())?;
     list(out, "columns", &profile.columns)?;
     list(out, "cgroups", profile.cgroups.iter().map(cgroup_row))?;
+    field(out, "neighbours", &profile.neighbours)?;
 
     let functions = Functions::of(profile);
     let key = |stack: &'_ Stack| {

@@ -1,5 +1,7 @@
 //! Narrowing a profile to one cgroup, or to its heavy samples, so that its totals still add up.
 
+use std::collections::BTreeMap;
+
 use profiler_common::bucket;
 
 use super::{Container, Frame, Profile, Stack, Sums, sum};
@@ -42,7 +44,10 @@ impl Profile {
     /// Keeps the cgroups whose paths `keep` accepts.
     pub fn retain_cgroups(&mut self, keep: impl Fn(&str) -> bool) {
         let measured = self.histogram_count();
-        self.cgroups.retain(|own, _| keep(own));
+        let gone = self.cgroups.extract_if(.., |own, _| !keep(own));
+        let mut known: BTreeMap<_, _> = gone.filter_map(|(path, cgroup)| Some((path, cgroup.container?))).collect();
+        known.append(&mut self.neighbours);
+        self.name_neighbours(|path| known.get(path).cloned());
         for event in &mut self.events {
             let total = sum(self.cgroups.values().filter_map(|cgroup| cgroup.values.get(&event.key).copied()));
             super::add(&mut event.outside, event.total.saturating_sub(total));

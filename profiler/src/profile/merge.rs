@@ -21,6 +21,7 @@ impl Profile {
         }
         other.notes.iter().for_each(|note| self.note(note.clone()));
         self.samples.merge(&other.samples);
+        self.neighbours.extend(other.neighbours.clone());
         for (path, cgroup) in &other.cgroups {
             self.cgroups.entry(path.clone()).or_default().merge(cgroup);
         }

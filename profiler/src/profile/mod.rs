@@ -11,7 +11,7 @@ mod summary;
 #[cfg(test)]
 pub mod testing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
@@ -40,6 +40,8 @@ pub struct Profile {
     pub columns: Vec<Column>,
     /// By path. A cgroup's figures are its own, without its children's.
     pub cgroups: BTreeMap<Arc<str>, Cgroup>,
+    /// The containers of cgroups that were waited behind but are not in `cgroups`, by path.
+    pub neighbours: BTreeMap<Arc<str>, Container>,
     pub frames: IndexSet<Frame, RandomState>,
     pub stacks: IndexMap<Stack, Sums, RandomState>,
 }
@@ -153,6 +155,13 @@ impl Profile {
     /// The event whose key this is.
     pub fn event(&self, key: &str) -> Option<&Event> {
         self.events.iter().find(|event| event.key == key)
+    }
+
+    /// Fills in `neighbours`, asking `container_of` once for each.
+    pub fn name_neighbours(&mut self, mut container_of: impl FnMut(&Arc<str>) -> Option<Container>) {
+        let holders: BTreeSet<_> = self.cgroups.values().flat_map(|cgroup| cgroup.waited_behind.keys()).collect();
+        let outside = holders.into_iter().filter(|&path| path.starts_with('/') && !self.cgroups.contains_key(path));
+        self.neighbours = outside.filter_map(|path| Some((path.clone(), container_of(path)?))).collect();
     }
 
     /// Adds a note unless it is there already.

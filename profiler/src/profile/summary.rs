@@ -197,7 +197,7 @@ impl Profile {
     /// What people call the cgroup at `path`: its container's name, or else the path.
     pub fn cgroup_name(&self, path: &str) -> String {
         let container = self.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref());
-        container.and_then(Container::full_name).unwrap_or_else(|| path.to_owned())
+        container.or(self.neighbours.get(path)).and_then(Container::full_name).unwrap_or_else(|| path.to_owned())
     }
 }
 

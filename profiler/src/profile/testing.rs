@@ -121,6 +121,7 @@ pub fn arbitrary() -> impl Strategy<Value = Profile> {
             profile.add_stack(stack, samples, &values[..keys.len()]);
             profile.add_histogram(cgroup, "runq", values);
         }
+        profile.neighbours.insert("/far".into(), Container { name: Some(name.clone()), ..Container::default() });
         if let Some(cgroup) = profile.cgroups.get_mut("/a") {
             cgroup.container = Some(Container { runtime: "docker".into(), name: Some(name), ..Container::default() });
             cgroup.waited_behind.insert("/<b>\x1b".into(), 5);

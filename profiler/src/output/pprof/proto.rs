@@ -8,7 +8,7 @@ use std::sync::Arc;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{Cgroup, Column, Event, Samples};
+use crate::profile::{Cgroup, Column, Container, Event, Samples};
 
 /// The version of what we add to pprof. It rises only when an older reader would misread a file.
 pub const FORMAT_VERSION: u64 = 1;
@@ -53,6 +53,8 @@ pub struct Rest {
     pub samples: Samples,
     pub columns: Vec<Column>,
     pub cgroups: BTreeMap<Arc<str>, Cgroup>,
+    #[serde(default)]
+    pub neighbours: BTreeMap<Arc<str>, Container>,
 }
 
 // Fields that index the string table are `int64` in the specification. `uint64` has the same encoding.

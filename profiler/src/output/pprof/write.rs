@@ -169,6 +169,7 @@ fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> 
         samples: profile.samples.clone(),
         columns: profile.columns.clone(),
         cgroups: profile.cgroups.clone(),
+        neighbours: profile.neighbours.clone(),
     };
     bytes::encode(field::REST, &serde_json::to_vec(&rest)?, &mut buffer);
     Ok(buffer)

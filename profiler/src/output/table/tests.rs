@@ -103,3 +103,14 @@ fn waits_are_ranked_by_their_callers_in_user_code() {
     profile.events.clear();
     assert_in_order(&profile, &["90.0% 900 2 fsync ← flush ← main", "10.0% 100 30 schedule_[k] ← kthread_[k]"]);
 }
+
+#[test]
+fn a_neighbour_keeps_its_name_when_its_own_figures_go() {
+    let mut profile = Profile::default();
+    profile.add_histogram("/victim", "runq", [900]);
+    profile.cgroups.get_mut("/victim").unwrap().waited_behind.insert("/3f3f".into(), 900);
+    profile.cgroups.entry("/3f3f".into()).or_default().container =
+        Some(Container { name: Some("backup".into()), ..Container::default() });
+    profile.retain_cgroup("victim");
+    assert_in_order(&profile, &["waited behind 100% 900 ns backup (/3f3f)"]);
+}
