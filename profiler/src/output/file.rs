@@ -119,17 +119,21 @@ fn replace(target: &Path, keep_old: bool, fill: impl FnOnce(&mut dyn Write) -> R
     if let Some(previous) = &previous {
         let _ = draft.file().set_permissions(Permissions::from_mode(previous.permissions().mode() & 0o777));
     }
-    let sudo = |name| std::env::var(name).ok()?.parse().ok();
-    if rustix::process::geteuid().is_root() {
-        let _ = fchown(draft.file(), sudo("SUDO_UID"), sudo("SUDO_GID"));
-    }
-    draft.file().sync_data()?;
+    draft.finish()?;
     if keep_old && previous.is_some() {
         let mut old = OsString::from(target);
         old.push(".old");
         fs::rename(target, &old).with_context(|| format!("cannot keep the previous one as {}", old.display()))?;
     }
-    Ok(draft.publish(target)?)
+    Ok(draft.publish(target, true)?)
+}
+
+/// Writes a new file at the absolute path `target`. It fails if anything has that name, even a dangling link.
+pub fn create(target: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let draft = Draft::beside(target)?;
+    buffered(draft.file(), fill)?;
+    draft.finish()?;
+    Ok(draft.publish(target, false)?)
 }
 
 /// A file being written, which vanishes unless it is published.
@@ -166,10 +170,20 @@ impl Draft {
         }
     }
 
-    fn publish(self, target: &Path) -> io::Result<()> {
+    /// Gives the file to whoever ran sudo, and waits for the disk.
+    fn finish(&self) -> io::Result<()> {
+        let sudo = |name| std::env::var(name).ok()?.parse().ok();
+        if rustix::process::geteuid().is_root() {
+            let _ = fchown(self.file(), sudo("SUDO_UID"), sudo("SUDO_GID"));
+        }
+        self.file().sync_data()
+    }
+
+    fn publish(self, target: &Path, overwrite: bool) -> io::Result<()> {
         let file = match self {
             Self::Nameless(file) => file,
-            Self::Named(named) => return Ok(named.into_temp_path().persist(target)?),
+            Self::Named(named) if overwrite => return Ok(named.into_temp_path().persist(target)?),
+            Self::Named(named) => return Ok(named.into_temp_path().persist_noclobber(target)?),
         };
         // Linking a descriptor needs a capability before Linux 6.10; linking its name under /proc does not.
         let link = |to: &Path| -> io::Result<()> {
@@ -178,7 +192,7 @@ impl Draft {
             Ok(rustix::fs::linkat(&file, "", CWD, to, AtFlags::EMPTY_PATH).or_else(by_name)?)
         };
         match link(target) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            Err(error) if overwrite && error.kind() == io::ErrorKind::AlreadyExists => {
                 Ok(hidden().make_in(directory(target), link)?.persist(target)?)
             }
             linked => linked,

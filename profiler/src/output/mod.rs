@@ -9,7 +9,7 @@ pub mod load;
 mod pprof;
 pub mod stat;
 mod svg;
-mod table;
+pub mod table;
 #[cfg(test)]
 mod tests;
 pub mod units;

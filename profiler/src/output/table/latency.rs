@@ -57,7 +57,8 @@ pub fn meaning(source: &str) -> &'static str {
     }
 }
 
-fn heading(source: &str, unit: &str) -> String {
+/// A source with what its values are.
+pub fn heading(source: &str, unit: &str) -> String {
     let what = if meaning(source).is_empty() { source.into() } else { format!("{source}: {}", meaning(source)) };
     if ["ns", "bytes", "count", ""].contains(&unit) { what } else { format!("{what}, in {unit}") }
 }
@@ -76,8 +77,18 @@ fn percentiles<'a>(noun: &str, rows: impl Iterator<Item = (String, &'a Histogram
 fn details(profile: &Profile, source: &str, row: Row<'_>, width: usize, out: &mut dyn Write) -> io::Result<()> {
     let (path, cgroup, histogram) = row;
     writeln!(out, "\n{}", shortened(&printable(&format!("{source} in {}", cgroup_label(profile, path))), width))?;
-    chart(histogram).write(usize::MAX, out)?;
+    chart(histogram, BARS, BAR_WIDTH).write(usize::MAX, out)?;
+    causes(profile, source, (path, cgroup), width, out)
+}
 
+/// What lies behind a cgroup's histogram: its memory levels, or who held the CPU.
+pub fn causes(
+    profile: &Profile,
+    source: &str,
+    (path, cgroup): (&str, &Cgroup),
+    width: usize,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let mut levels: Vec<_> = cgroup.levels(source).filter(|(_, level)| level.count > 0).collect();
     if !levels.is_empty() {
         levels.sort_by_key(|(_, level)| Reverse(level.sum));
@@ -103,15 +114,15 @@ fn details(profile: &Profile, source: &str, row: Row<'_>, width: usize, out: &mu
     }
 }
 
-/// One bar for each run of buckets, with runs as short as will fit in [`BARS`].
-fn chart(histogram: &Histogram) -> Grid {
+/// One bar for each run of buckets, with runs as short as will fit in `most_bars`, which is above 0.
+pub fn chart(histogram: &Histogram, most_bars: u16, bar_width: usize) -> Grid {
     let mut grid = Grid::default();
     let (Some(&first), Some(&last)) = (histogram.buckets.keys().next(), histogram.buckets.keys().next_back()) else {
         return grid;
     };
     let page = bucket::PER_PAGE as u16;
     let mut runs = [2, 4, 8].into_iter().chain((1..).map(|pages| pages * page));
-    let run = runs.find(|run| last / run - first / run < BARS).unwrap_or(page);
+    let run = runs.find(|run| last / run - first / run < most_bars).unwrap_or(page);
     let mut counts = vec![0; usize::from(last / run - first / run) + 1];
     histogram
         .buckets
@@ -125,13 +136,18 @@ fn chart(histogram: &Histogram) -> Grid {
         position += bars.len() as u16;
         let high = bucket::bounds((position * run).min(bucket::BUCKETS as u16) - 1).1.min(histogram.max);
         let [low, high] = [low, high].map(|bound| amount(bound, &histogram.unit));
-        grid.row([format!("{low} – {high:>7}"), grouped(bars[0]), share(bars[0], histogram.count), bar(bars[0], most)]);
+        grid.row([
+            format!("{low} – {high:>7}"),
+            grouped(bars[0]),
+            share(bars[0], histogram.count),
+            bar(bars[0], most, bar_width),
+        ]);
     }
     grid
 }
 
 /// A bar in eighths of a column. The tail matters most, so any count above 0 shows.
-fn bar(count: u64, most: u64) -> String {
-    let eighths = (u128::from(count) * 8 * BAR_WIDTH as u128).div_ceil(most.into()) as usize;
+fn bar(count: u64, most: u64, width: usize) -> String {
+    let eighths = (u128::from(count) * 8 * width as u128).div_ceil(most.into()) as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }

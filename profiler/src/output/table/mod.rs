@@ -11,7 +11,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 
-pub use latency::meaning;
+pub use latency::{causes, chart, heading, meaning};
 
 use super::View;
 use super::units::{amount, counted, grouped, percent};
@@ -81,7 +81,7 @@ pub fn losses(profile: &Profile) -> Vec<String> {
     all
 }
 
-fn status_text(status: Status) -> &'static str {
+pub fn status_text(status: Status) -> &'static str {
     match status {
         Status::Counted => "counted",
         Status::NotCounted => "not counted",
@@ -90,7 +90,7 @@ fn status_text(status: Status) -> &'static str {
 }
 
 /// A cgroup's container and path, or its path alone.
-fn cgroup_label(profile: &Profile, path: &str) -> String {
+pub fn cgroup_label(profile: &Profile, path: &str) -> String {
     match profile.cgroup_name(path) {
         name if path.ends_with(&name) => path.to_owned(),
         name => format!("{name} ({path})"),
