@@ -13,6 +13,7 @@ mod profile;
 mod symbols;
 mod target;
 mod text;
+mod top;
 mod unwind;
 
 #[doc(hidden)]

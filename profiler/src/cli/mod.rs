@@ -11,6 +11,7 @@ mod report;
 mod saved;
 mod session;
 mod stat;
+mod top;
 mod values;
 
 use std::io::{self, Write};
@@ -40,6 +41,7 @@ enum Command {
     Latency(latency::Args),
     Report(report::Args),
     Diff(diff::Args),
+    Top(top::Args),
     List(list::Args),
     Doctor(doctor::Args),
     /// Parses targets' files for the profiler that started it.
@@ -65,6 +67,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Latency(args) => latency::run(args),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),
+        Command::Top(args) => top::run(args),
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::SymbolWorker => crate::symbols::run_worker().map(|()| ExitCode::SUCCESS),

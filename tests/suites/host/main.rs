@@ -8,3 +8,4 @@ mod names;
 mod page;
 mod pprof;
 mod real_programs;
+mod top;
