@@ -1,0 +1,107 @@
+//! Each latency source, and tracepoint weights, against what the workload or the kernel knows.
+
+use std::process::Command;
+
+use profiler_tests::{Cgroup, Gated, Live, Profile, Run, assert_near, capture, in_guest, profiler, workload};
+
+fn figure(profile: &Profile, cgroup: &Cgroup, source: &str, name: &str) -> u64 {
+    let histograms = &profile.cgroup(cgroup.path())["histograms"];
+    histograms[source][name].as_u64().unwrap_or_else(|| panic!("no {source} {name} in {histograms}"))
+}
+
+#[test]
+fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
+    let (victims, hogs) = (Cgroup::new("victim"), Cgroup::new("hogs"));
+    let _hogs = [0; 3].map(|_| hogs.spawn(hogs.command("taskset").args(["1", &workload("busy")])));
+    for by_pid in [false, true] {
+        let mut victim = Gated::start(victims.command(workload("napper")).arg("150"));
+        let pid = victim.pid();
+        let schedstat = || -> Vec<u64> {
+            std::fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap().split_whitespace().map(|n| n.parse().unwrap()).collect()
+        };
+        let live = Live::start(if by_pid { ["latency", "runq", "-p", &pid] } else { ["latency", "runq", "-G", victims.path()] });
+        let before = schedstat();
+        victim.work();
+        let (after, profile) = (schedstat(), live.stop());
+        let sum = figure(&profile, &victims, "runq", "sum");
+        assert_near(figure(&profile, &victims, "runq", "count"), after[2] - before[2], 2.0);
+        assert_near(sum, after[1] - before[1], 2.0);
+        let behind = profile.cgroup(victims.path())["waited_behind"].as_object().unwrap();
+        assert_eq!(behind.values().map(|ns| ns.as_u64().unwrap()).sum::<u64>(), sum);
+        assert!(behind[hogs.path()].as_u64().unwrap() > sum / 4, "{behind:?}");
+    }
+}
+
+#[test]
+fn sleeps_have_their_own_percentiles_and_the_tail_names_its_caller() {
+    let cgroup = Cgroup::new("sleeps");
+    let mut sleeper = Gated::start(&mut cgroup.command(workload("sleeps")));
+    let sources = "syscall:nanosleep, OffCPU,syscall";
+    let live = Live::start(["latency", sources, "--stacks", "--min-weight", "50ms", "-G", cgroup.path()]);
+    let mut lengths = sleeper.work();
+    let profile = live.stop();
+    profile.assert_adds_up();
+    let (slow, all): (Vec<_>, u64) = (lengths.iter().skip(10).step_by(20).collect(), lengths.iter().sum());
+    assert_near(profile.sum("syscall:nanosleep", |stack| stack.leaf() == "slow" && stack.has("main")), slow.into_iter().sum(), 5.0);
+    lengths.sort_unstable();
+    // An emulated CPU takes a noticeable time to get from the clock to the kernel and back.
+    let percent = if in_guest() { 10.0 } else { 5.0 };
+    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "p50"), lengths[49], percent);
+    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "p99"), lengths[98], percent);
+    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "sum"), all, percent);
+    assert_eq!(figure(&profile, &cgroup, "syscall:nanosleep", "count"), 100);
+    assert!(figure(&profile, &cgroup, "syscall", "count") > 100);
+    // The wait at the gate began before the capture, and so is no span.
+    assert_near(figure(&profile, &cgroup, "offcpu", "count"), 100, 2.0);
+    assert_near(figure(&profile, &cgroup, "offcpu", "p99"), 60_000_000, 15.0);
+    assert!(profile.share("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule")) > 0.7, "{}", profile.json["stacks"]);
+}
+
+#[test]
+fn a_saved_file_answers_what_is_in_the_tail() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("sleeps.pb.gz");
+    Run::ok(profiler().args(["latency", "syscall:nanosleep", "--stacks", "--unwind", "fp", "-o"]).arg(&file).args(["--", &workload("sleeps")]));
+    let report = |flags: &[&str]| Run::ok(profiler().arg("report").arg(&file).args(["--format", "json"]).args(flags)).profile();
+    let samples = |profile: &Profile, leaf| profile.stacks().filter(|stack| stack.leaf() == leaf).map(|stack| stack.samples).sum::<u64>();
+    let (all, tail) = (report(&[]), report(&["--min-weight", "40ms"]));
+    assert_eq!([samples(&all, "quick"), samples(&all, "slow"), samples(&tail, "slow")], [95, 5, 5]);
+    assert!(samples(&tail, "quick") < 5);
+}
+
+#[test]
+fn writes_weigh_their_size() {
+    let profile = capture(["record", "-e", "syscalls:sys_enter_write", "--weight=count", "--", &workload("sized_writes")]);
+    profile.assert_adds_up();
+    let weights = &profile.json["cgroups"][0]["histograms"]["weight"];
+    assert_eq!(["count", "sum", "min", "max"].map(|name| weights[name].as_u64().unwrap()), [1000, 500_500, 1, 1000]);
+    assert_eq!((profile.sum("weight", |stack| stack.has("writer")), profile.total("syscalls:sys_enter_write")), (500_500, 1000));
+    let refused = Run::exits(profiler().args(["record", "--dry-run", "-e", "syscalls:sys_enter_write", "--weight=size", "true"]), 2);
+    assert!(refused.stderr.contains("fd") && refused.stderr.contains("count"), "{}", refused.stderr);
+}
+
+#[test]
+fn block_requests_are_booked_to_the_cgroup_that_made_them() {
+    let (ours, theirs) = (Cgroup::new("reader"), Cgroup::new("other-reader"));
+    let mut readers = [(&ours, "300"), (&theirs, "70")].map(|(cgroup, count)| Gated::start(cgroup.command(workload("direct_reads")).arg(count)));
+    let live = Live::start(["latency", "block", "--stacks", "-G", ours.path()]);
+    readers.iter_mut().for_each(|reader| _ = reader.work());
+    let profile = live.stop();
+    assert_eq!((figure(&profile, &ours, "block", "count"), profile.json["cgroups"].as_array().unwrap().len()), (300, 1));
+    assert_eq!(profile.sum("block", |stack| stack.has("reader")), figure(&profile, &ours, "block", "sum"));
+}
+
+#[test]
+fn a_function_is_timed_through_its_recursion() {
+    let cgroup = Cgroup::new("timed");
+    let (mut ours, mut theirs) = (Gated::start(&mut cgroup.command(workload("timed"))), Gated::start(&mut Command::new(workload("timed"))));
+    let source = format!("fn:{}:timed", workload("timed"));
+    let live = Live::start(["latency", &source, "--stacks", "-G", cgroup.path()]);
+    let sum = ours.work()[0];
+    theirs.work();
+    let profile = live.stop();
+    assert_eq!(figure(&profile, &cgroup, &source, "count"), 100);
+    assert_near(figure(&profile, &cgroup, &source, "sum"), sum, if in_guest() { 15.0 } else { 5.0 });
+    assert!(figure(&profile, &cgroup, &source, "min") >= 5_000_000);
+    assert!(profile.share(&source, |stack| stack.frames.ends_with(&["main", "caller", "timed"])) > 0.5, "{}", profile.json["stacks"]);
+}
