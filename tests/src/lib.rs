@@ -3,6 +3,7 @@
 mod capture;
 mod cgroup;
 mod guest;
+mod live;
 mod names;
 mod process;
 mod profile;
@@ -11,6 +12,7 @@ mod test_pmu;
 pub use capture::{Run, capture, profiler, profiler_path, workload};
 pub use cgroup::Cgroup;
 pub use guest::{guest_name, in_guest, require_guest};
+pub use live::{Gated, Live};
 pub use names::{check_container, record_command};
 pub use process::{Guard, free_port, wait_for_port, wait_until};
 pub use profile::{Profile, Stack, assert_near};

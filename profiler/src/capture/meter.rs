@@ -149,9 +149,7 @@ impl Meter {
                 self.attach(cpu, arrival, layout, kernel)?;
                 self.counters.enable(cpu).context("cannot enable the events")?;
                 self.publish_periods(layout, kernel);
-                self.counters
-                    .notes
-                    .push(format!("CPU {cpu} came online; its events were not counted until the next drain"));
+                self.counters.notes.push(format!("CPU {cpu} came online; its first moments were not counted"));
             }
         }
         Ok(())

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use profiler_common::tables::{Control, Cost, UNKNOWN_CGROUP, kind};
+use profiler_common::tables::{Control, Cost, Tally, UNKNOWN_CGROUP, kind};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::bpf::{Drained, Kernel, word};
@@ -65,6 +65,7 @@ struct Clock {
     began: Instant,
     drained: Instant,
     due: Instant,
+    drain_every: Duration,
     swept: Instant,
     drains_since_sweep: u32,
 }
@@ -84,7 +85,15 @@ pub struct Health {
 impl Clock {
     fn start(drain_every: Duration) -> Self {
         let (now, began_ns) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
-        Self { began_ns, began: now, drained: now, due: now + drain_every, swept: now, drains_since_sweep: 0 }
+        Self {
+            began_ns,
+            began: now,
+            drained: now,
+            due: now + drain_every,
+            drain_every,
+            swept: now,
+            drains_since_sweep: 0,
+        }
     }
 }
 
@@ -142,11 +151,17 @@ impl Capture {
 
     /// Moves the kernel's sums into this process. It blocks for one RCU grace period, some milliseconds.
     pub fn drain(&mut self) -> Result<()> {
+        self.follow_cpus()?;
+        self.collect(false)
+    }
+
+    /// Catches up with CPUs that came or went. Every drain does this too.
+    pub fn follow_cpus(&mut self) -> Result<()> {
         let online = cpus::online(self.plan.cpus.as_deref())?;
         if let Err(error) = self.meter.follow_cpus(&online, &self.layout, &self.kernel) {
             self.ledger.profile.note(format!("a CPU that came online is not counted yet: {error:#}"));
         }
-        self.collect(false)
+        Ok(())
     }
 
     /// Disables the events and drains for the last time.
@@ -180,7 +195,7 @@ impl Capture {
             self.read_throttling();
             (self.clock.swept, self.clock.drains_since_sweep) = (now, 0);
         }
-        let wait = self.plan.tuning.drain_every;
+        let wait = self.clock.drain_every;
         (self.clock.drained, self.clock.due) = (now, now + if wants_drain { wait.min(EARLIEST_DRAIN) } else { wait });
         self.health.drains += 1;
         (self.health.drain_time, self.health.table_fill) = (now.elapsed(), drained.fill);
@@ -277,6 +292,13 @@ impl Capture {
     /// What has been drained since the last profile was taken, without its stacks.
     pub fn progress(&self) -> &Profile {
         &self.ledger.profile
+    }
+
+    /// The samples since the last profile was taken, also those that have not been drained.
+    pub fn samples_so_far(&self) -> u64 {
+        let seen = |tally| (0..2).map(move |half| word!(self.kernel.tallies, tally, Tally, seen[half]).load(SeqCst));
+        let tallies = 0..self.kernel.tally(self.kernel.possible_cpus, 0);
+        self.ledger.profile.samples.seen + tallies.flat_map(seen).sum::<u64>()
     }
 
     /// Whether the target was a list of cgroups, and all have been removed.

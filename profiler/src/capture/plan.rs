@@ -62,7 +62,8 @@ pub struct Tuning {
     pub table_rows: Option<u32>,
     /// Rows in one profile.
     pub max_stacks: usize,
-    pub drain_every: Duration,
+    /// The longest time between drains, if not the default.
+    pub drain_every: Option<Duration>,
     /// An eBPF object to load instead of the built-in one.
     pub object: Option<PathBuf>,
 }

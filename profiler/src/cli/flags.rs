@@ -156,7 +156,7 @@ pub struct TuningArgs {
     #[arg(long, value_name = "COUNT")]
     pub max_stacks: Option<usize>,
 
-    /// The longest time between two drains of the kernel's sums [default: 1s]
+    /// The longest time between two drains of the kernel's sums [default: 1s, or 10s where samples carry counts]
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     pub drain_interval: Option<Duration>,
 
@@ -172,7 +172,7 @@ impl TuningArgs {
             unwind_bytes: self.unwind_memory.unwrap_or(256 << 20),
             table_rows: self.table_rows,
             max_stacks: self.max_stacks.unwrap_or(500_000),
-            drain_every: self.drain_interval.unwrap_or(Duration::from_secs(1)),
+            drain_every: self.drain_interval,
             object: self.ebpf_object.clone(),
         }
     }

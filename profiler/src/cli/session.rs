@@ -166,7 +166,7 @@ async fn run(plan: Plan, args: &RunArgs, mut intervals: Option<Intervals<'_>>) -
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
 
     let end = loop {
-        bar.set_message(units::counted(capture.progress().samples.seen, "sample"));
+        bar.set_message(units::counted(capture.samples_so_far(), "sample"));
         let next = capture.run_until(async {
             tokio::select! {
                 biased;
@@ -180,8 +180,12 @@ async fn run(plan: Plan, args: &RunArgs, mut intervals: Option<Intervals<'_>>) -
             }
         });
         let mut next = next.await;
-        if let (Ok(None), Some(intervals)) = (&next, &mut intervals) {
-            next = capture.drain().and_then(|()| (intervals.each)(&capture.take_profile())).map(|()| None);
+        if let Ok(None) = next {
+            let ticked = match &mut intervals {
+                Some(intervals) => capture.drain().and_then(|()| (intervals.each)(&capture.take_profile())),
+                None => capture.follow_cpus(),
+            };
+            next = ticked.map(|()| None);
         }
         match next {
             Ok(None) if child.is_none() && capture.target_is_gone() => break Ok(End::Over),

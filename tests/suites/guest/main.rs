@@ -5,3 +5,4 @@ profiler_tests::guests_only!();
 mod events;
 mod machine;
 mod names;
+mod whole_host;

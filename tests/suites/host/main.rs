@@ -9,3 +9,4 @@ mod page;
 mod pprof;
 mod real_programs;
 mod top;
+mod storms;

@@ -7,3 +7,7 @@ mod names;
 mod report;
 mod standalone;
 mod symbol_worker;
+mod attribution;
+mod failures;
+mod latency;
+mod promises;

@@ -4,3 +4,4 @@ profiler_tests::guests_only!();
 
 mod module;
 mod precision;
+mod weights;

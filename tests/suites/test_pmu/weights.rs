@@ -14,7 +14,11 @@ fn each_cgroup_gets_exactly_its_own_weights() {
     let parent = Cgroup::new("weights");
     let (near, far) = (parent.child("near"), parent.child("far"));
     let live = Live::start(["record", "-e", TestPmu::LOADS, "--weight", "-G", parent.path()]);
-    Run::ok(near.command(workload("weights")).args([format!("fast:200:4:{L1}"), format!("slow:30:991:{RAM}"), format!("slow:20:992:{RAM}")]));
+    Run::ok(near.command(workload("weights")).args([
+        format!("fast:200:4:{L1}"),
+        format!("slow:30:991:{RAM}"),
+        format!("slow:20:992:{RAM}"),
+    ]));
     Run::ok(far.command(workload("weights")).args([format!("fast:70:1023:{RAM}"), "slow:9:3000000000".into()]));
     let profile = live.stop();
     profile.assert_adds_up();
@@ -27,26 +31,44 @@ fn each_cgroup_gets_exactly_its_own_weights() {
         let buckets = histogram["buckets"].as_array().unwrap();
         assert_eq!(buckets.len(), delivered.len());
         for (bucket, row) in buckets.iter().zip(&delivered) {
-            assert!((bucket["low"].as_u64()..=bucket["high"].as_u64()).contains(&Some(row.weight)) && bucket["count"] == row.overflows);
+            assert!(
+                (bucket["low"].as_u64()..=bucket["high"].as_u64()).contains(&Some(row.weight))
+                    && bucket["count"] == row.overflows
+            );
         }
     }
     let levels = profile.cgroup(near.path())["histograms"].as_object().unwrap();
-    let counts: BTreeMap<_, _> = levels.iter().map(|(key, histogram)| (key.as_str(), histogram["count"].as_u64().unwrap())).collect();
+    let counts: BTreeMap<_, _> =
+        levels.iter().map(|(key, histogram)| (key.as_str(), histogram["count"].as_u64().unwrap())).collect();
     assert_eq!(counts, [("weight", 250), ("weight/L1", 200), ("weight/RAM", 50)].into());
 }
 
 #[test]
 fn a_rare_slow_function_ranks_first() {
     TestPmu::reset();
-    let profile = capture(["record", "-e", TestPmu::LOADS, "--weight", "--", &workload("weights"), "fast:990:10", "slow:10:8910"]);
+    let profile = capture([
+        "record",
+        "-e",
+        TestPmu::LOADS,
+        "--weight",
+        "--",
+        &workload("weights"),
+        "fast:990:10",
+        "slow:10:8910",
+    ]);
     assert_eq!(profile.leaf_shares("weight")[0], ("slow_loads", 0.9));
-    assert!(profile.stderr.find("slow_loads").unwrap() < profile.stderr.find("fast_loads").unwrap(), "{}", profile.stderr);
+    assert!(
+        profile.stderr.find("slow_loads").unwrap() < profile.stderr.find("fast_loads").unwrap(),
+        "{}",
+        profile.stderr
+    );
 }
 
 #[test]
 fn mem_chooses_the_machines_own_event() {
     TestPmu::reset();
-    let profile = capture(["latency", "mem", "--min-weight", "100", "--", &workload("weights"), "fast:90:10", "slow:10:500"]);
+    let profile =
+        capture(["latency", "mem", "--min-weight", "100", "--", &workload("weights"), "fast:90:10", "slow:10:500"]);
     profile.assert_adds_up();
     assert_eq!(profile.json["cgroups"][0]["histograms"]["mem"]["sum"], 5900);
     assert_eq!(["slow_loads", "fast_loads"].map(|leaf| profile.sum("mem", |stack| stack.leaf() == leaf)), [5000, 0]);
@@ -58,5 +80,8 @@ fn an_event_without_weights_says_so() {
     let profile = capture(["record", "-e", TestPmu::LOADS, "--weight", "--", &workload("weights"), "fast:50:10"]);
     assert!(profile.notes().iter().any(|note| note.contains("gave no weights")));
     assert!(profile.stacks().all(|stack| stack.json["values"].get("weight").is_none()));
-    assert_eq!((&profile.json["samples"]["kept"], &profile.json["cgroups"][0]["histograms"]), (&50.into(), &serde_json::json!({})));
+    assert_eq!(
+        (&profile.json["samples"]["kept"], &profile.json["cgroups"][0]["histograms"]),
+        (&50.into(), &serde_json::json!({}))
+    );
 }
