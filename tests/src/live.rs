@@ -21,7 +21,8 @@ impl Live {
     pub fn start(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let log = File::create(folder.path().join("stderr")).expect("a log file");
-        let process = Guard::spawn(profiler().args(args).args(["-v", "-o"]).arg(folder.path().join("profile.json")).stderr(log));
+        let process =
+            Guard::spawn(profiler().args(args).args(["-v", "-o"]).arg(folder.path().join("profile.json")).stderr(log));
         let mut live = Self { process, folder };
         wait_until("the capture has begun", || {
             assert!(live.process.try_wait().unwrap().is_none(), "the profiler ended: {}", live.stderr());

@@ -8,7 +8,9 @@ use profiler_tests::{Cgroup, Gated, Live, assert_near, capture, wait_until, work
 #[test]
 fn the_whole_host_is_reported_by_cgroup() {
     let cgroups = [(Cgroup::new("one"), 10_000), (Cgroup::new("two"), 20_000)];
-    let mut workers = cgroups.each_ref().map(|(cgroup, faults)| Gated::start(cgroup.command(workload("paths")).args([&faults.to_string(), "1", "0"])));
+    let mut workers = cgroups
+        .each_ref()
+        .map(|(cgroup, faults)| Gated::start(cgroup.command(workload("paths")).args([&faults.to_string(), "1", "0"])));
     let live = Live::start(["record", "-a", "-e", "{cpu-clock,page-faults}:S"]);
     workers.iter_mut().for_each(|worker| _ = worker.work());
     let profile = live.stop();
@@ -24,16 +26,29 @@ fn idle_tasks_and_spans_from_before_give_no_absurd_waits() {
     let profile = capture(["latency", "runq,offcpu,syscall", "-a", "--", "sleep", "0.5"]);
     let histograms = profile.cgroup("/")["histograms"].as_object().unwrap();
     assert_eq!(histograms.len(), 3);
-    assert!(histograms.values().all(|histogram| histogram["max"].as_u64() <= profile.json["duration_ns"].as_u64()), "{histograms:?}");
+    assert!(
+        histograms.values().all(|histogram| histogram["max"].as_u64() <= profile.json["duration_ns"].as_u64()),
+        "{histograms:?}"
+    );
 }
 
 #[test]
 fn a_cpu_that_goes_and_returns_is_picked_up_again() {
     let set_online = |state| fs::write("/sys/devices/system/cpu/cpu1/online", state).unwrap();
     let cgroup = Cgroup::new("hotplug");
-    let fault_on_cpu_1 = || Gated::start(cgroup.command("taskset").args(["2", &workload("paths"), "10000", "1", "0"])).work();
+    let fault_on_cpu_1 =
+        || Gated::start(cgroup.command("taskset").args(["2", &workload("paths"), "10000", "1", "0"])).work();
     set_online("0");
-    let live = Live::start(["record", "-vv", "-e", "{cpu-clock,page-faults}:S", "-G", cgroup.path(), "--drain-interval", "100ms"]);
+    let live = Live::start([
+        "record",
+        "-vv",
+        "-e",
+        "{cpu-clock,page-faults}:S",
+        "-G",
+        cgroup.path(),
+        "--drain-interval",
+        "100ms",
+    ]);
     let two_drains = || {
         let before = live.stderr().matches("drained ").count();
         wait_until("two drains have passed", || live.stderr().matches("drained ").count() >= before + 2);
@@ -50,7 +65,11 @@ fn a_cpu_that_goes_and_returns_is_picked_up_again() {
     profile.assert_adds_up();
     assert_near(profile.total("page-faults"), 20_000, 3.0);
     assert!(profile.stacks().any(|stack| stack.has("leaf")));
-    assert!(["CPU 1 came online", "CPU 1 went offline"].iter().all(|text| profile.notes().iter().any(|note| note.contains(text))));
+    assert!(
+        ["CPU 1 came online", "CPU 1 went offline"]
+            .iter()
+            .all(|text| profile.notes().iter().any(|note| note.contains(text)))
+    );
 }
 
 #[test]

@@ -21,7 +21,10 @@ impl PerfStat {
     fn count(mut self) -> u64 {
         assert!(self.0.0.wait().unwrap().success());
         let text = fs::read_to_string(self.1.path()).unwrap();
-        text.lines().last().and_then(|line| line.split(',').next()?.parse().ok()).unwrap_or_else(|| panic!("no count in {text}"))
+        text.lines()
+            .last()
+            .and_then(|line| line.split(',').next()?.parse().ok())
+            .unwrap_or_else(|| panic!("no count in {text}"))
     }
 }
 
@@ -33,7 +36,8 @@ fn samples(profile: &Profile, fate: &str) -> u64 {
 fn two_profilers_and_perf_each_get_the_whole_count() {
     let cgroup = Cgroup::new("shared");
     let mut worker = Gated::start(cgroup.command(workload("two_children")).args(["fork", "100000"]));
-    let every = Live::start(["record", "-e", "page-faults", "-c", "1", "-G", cgroup.path(), "--drain-interval", "10ms"]);
+    let every =
+        Live::start(["record", "-e", "page-faults", "-c", "1", "-G", cgroup.path(), "--drain-interval", "10ms"]);
     let read = Live::start(["record", "-e", "{cpu-clock,page-faults}:S", "-F", "5000", "-G", cgroup.path()]);
     let perf = PerfStat::start("page-faults", &cgroup);
     worker.work();
@@ -41,12 +45,16 @@ fn two_profilers_and_perf_each_get_the_whole_count() {
     every.assert_adds_up();
     read.assert_adds_up();
     assert_near(count, 100_000, 0.5);
-    assert_eq!([samples(&every, "seen") + samples(&every, "skipped"), every.total("page-faults"), read.total("page-faults")], [count; 3]);
+    assert_eq!(
+        [samples(&every, "seen") + samples(&every, "skipped"), every.total("page-faults"), read.total("page-faults")],
+        [count; 3]
+    );
 }
 
 #[test]
 fn a_fork_storm_is_followed_to_the_last_child() {
-    let profile = profiler_tests::capture(["record", "-e", "page-faults", "-c", "1", "--", &workload("churn"), "5000", "2"]);
+    let profile =
+        profiler_tests::capture(["record", "-e", "page-faults", "-c", "1", "--", &workload("churn"), "5000", "2"]);
     profile.assert_adds_up();
     let pids: BTreeSet<_> = profile.stacks().map(|stack| stack.pid).collect();
     assert_eq!(profile.json["samples"]["dropped"], serde_json::json!({}));
@@ -75,7 +83,13 @@ fn a_storm_of_switches_is_counted_exactly() {
 #[test]
 fn a_profiler_that_was_stopped_for_half_a_minute_loses_no_value() {
     let cgroup = Cgroup::new("stopped");
-    let mut endless = cgroup.spawn(cgroup.command(workload("paths")).args(["1000000000000", "30", "2000"]).stdin(Stdio::null()).stdout(Stdio::null()));
+    let mut endless = cgroup.spawn(
+        cgroup
+            .command(workload("paths"))
+            .args(["1000000000000", "30", "2000"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::null()),
+    );
     let mut faulter = Gated::start(cgroup.command(workload("paths")).args(["50000", "1", "0"]));
     let mut live = Live::start(["record", "-e", "{cpu-clock,page-faults}:S", "-F", "2000", "-G", cgroup.path()]);
     live.process.signal(libc::SIGSTOP);
@@ -91,16 +105,24 @@ fn a_profiler_that_was_stopped_for_half_a_minute_loses_no_value() {
 
 /// The eBPF objects that a process holds, as the kinds and ids that bpftool knows them by.
 fn objects_of(pid: u32) -> BTreeSet<(String, u64)> {
-    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten().filter_map(|entry| fs::read_to_string(entry.path()).ok());
-    let object = |line: &str| line.split_once("_id:").and_then(|(kind, id)| Some((kind.to_owned(), id.trim().parse().ok()?)));
-    infos.flat_map(|info| info.lines().filter_map(object).collect::<Vec<_>>()).filter(|(kind, _)| KINDS.contains(&kind.as_str())).collect()
+    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo"))
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| fs::read_to_string(entry.path()).ok());
+    let object =
+        |line: &str| line.split_once("_id:").and_then(|(kind, id)| Some((kind.to_owned(), id.trim().parse().ok()?)));
+    infos
+        .flat_map(|info| info.lines().filter_map(object).collect::<Vec<_>>())
+        .filter(|(kind, _)| KINDS.contains(&kind.as_str()))
+        .collect()
 }
 
 const KINDS: [&str; 3] = ["prog", "map", "link"];
 
 fn objects_in_kernel() -> BTreeSet<(String, u64)> {
     let list = |kind: &'static str| {
-        let listed: Vec<serde_json::Value> = serde_json::from_str(&Run::of(Command::new("bpftool").args(["-j", kind, "show"])).stdout).unwrap();
+        let listed: Vec<serde_json::Value> =
+            serde_json::from_str(&Run::of(Command::new("bpftool").args(["-j", kind, "show"])).stdout).unwrap();
         listed.into_iter().filter_map(move |object| Some((kind.to_owned(), object["id"].as_u64()?)))
     };
     KINDS.into_iter().flat_map(list).collect()
@@ -111,7 +133,19 @@ fn sigkill_at_any_moment_leaves_nothing_behind() {
     let (cgroup, folder) = (Cgroup::new("killed"), tempfile::tempdir().unwrap());
     let mut target = cgroup.spawn(&mut cgroup.command(workload("busy")));
     let start = || {
-        let args = ["record", "-e", "{cpu-clock,page-faults}:S", "-F", "5000", "--duration", "50ms", "-G", cgroup.path(), "-o", "x.json"];
+        let args = [
+            "record",
+            "-e",
+            "{cpu-clock,page-faults}:S",
+            "-F",
+            "5000",
+            "--duration",
+            "50ms",
+            "-G",
+            cgroup.path(),
+            "-o",
+            "x.json",
+        ];
         Guard::spawn(profiler().args(args).current_dir(folder.path()).stderr(Stdio::null()))
     };
     let began = std::time::Instant::now();

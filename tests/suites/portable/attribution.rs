@@ -17,7 +17,17 @@ fn assert_each_child_has_its_own(profile: &Profile) {
 #[test]
 fn the_children_and_threads_of_a_command_have_their_own_counts() {
     for how in ["fork", "threads"] {
-        assert_each_child_has_its_own(&capture(["record", "-F", "499", "-e", GROUP, "--", &workload("two_children"), how, &FAULTS.to_string()]));
+        assert_each_child_has_its_own(&capture([
+            "record",
+            "-F",
+            "499",
+            "-e",
+            GROUP,
+            "--",
+            &workload("two_children"),
+            how,
+            &FAULTS.to_string(),
+        ]));
     }
 }
 
@@ -73,14 +83,16 @@ fn a_thousand_brief_cgroups_are_each_named() {
     let count = if in_guest() { 100 } else { 1000 };
     let parent = Cgroup::new("brief");
     let mut command = parent.command(workload("churn"));
-    let mut churn = Gated::start(command.args([&count.to_string(), "3"]).arg(parent.dir()).args([&count.to_string(), "0"]));
+    let mut churn =
+        Gated::start(command.args([&count.to_string(), "3"]).arg(parent.dir()).args([&count.to_string(), "0"]));
     let live = Live::start(["record", "-e", "page-faults", "-c", "1", "-G", parent.path()]);
     churn.work();
     let profile = live.stop();
     profile.assert_adds_up();
     let mut faults = std::collections::BTreeMap::<_, u64>::new();
     for stack in profile.stacks().filter(|stack| stack.has("short_lived")) {
-        *faults.entry(stack.cgroup.strip_prefix(parent.path()).unwrap().to_owned()).or_default() += stack.value("page-faults");
+        *faults.entry(stack.cgroup.strip_prefix(parent.path()).unwrap().to_owned()).or_default() +=
+            stack.value("page-faults");
     }
     assert_eq!(faults.len(), count);
     assert!((0..count).all(|index| faults[&format!("/brief-{index}")] >= 3), "{faults:?}");
@@ -91,7 +103,8 @@ fn only_the_chosen_cpus_count() {
     let cgroup = Cgroup::new("cpus");
     let mut pinned = Gated::start(cgroup.command(workload("napper")).arg("20"));
     let lives = ["0", "1"].map(|cpu| {
-        [&["stat", "-e", "task-clock"][..], &["latency", "runq"]].map(|args| Live::start([args, &["-G", cgroup.path(), "-C", cpu]].concat()))
+        [&["stat", "-e", "task-clock"][..], &["latency", "runq"]]
+            .map(|args| Live::start([args, &["-G", cgroup.path(), "-C", cpu]].concat()))
     });
     pinned.work();
     let [[counted, timed], [idle, none]] = lives.map(|pair| pair.map(Live::stop));
@@ -101,7 +114,16 @@ fn only_the_chosen_cpus_count() {
 
 #[test]
 fn a_clock_for_one_privilege_level_carries_no_time_of_the_other() {
-    let profile = capture(["record", "-F", "499", "-e", "cpu-clock:u,cpu-clock:k,cpu-clock", "--", &workload("alternate"), "5000"]);
+    let profile = capture([
+        "record",
+        "-F",
+        "499",
+        "-e",
+        "cpu-clock:u,cpu-clock:k,cpu-clock",
+        "--",
+        &workload("alternate"),
+        "5000",
+    ]);
     profile.assert_adds_up();
     assert_eq!(profile.sum("cpu-clock", |stack| stack.leaf().ends_with("_[k]")), 0);
     assert!(profile.total("cpu-clock") + profile.total("cpu-clock#2") < profile.total("cpu-clock#3") * 5 / 4);

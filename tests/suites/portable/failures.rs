@@ -38,7 +38,11 @@ fn missing_rights_are_named() {
     // The binary may lie in a folder that others cannot enter.
     let binary = std::fs::File::open(profiler_path()).unwrap();
     let mut command = Command::new("/proc/self/fd/0");
-    assert_refused(command.stdin(binary).uid(65534).args(["record", "-o", "-", "--", "/bin/true"]), 1, "CAP_BPF and CAP_PERFMON");
+    assert_refused(
+        command.stdin(binary).uid(65534).args(["record", "-o", "-", "--", "/bin/true"]),
+        1,
+        "CAP_BPF and CAP_PERFMON",
+    );
 }
 
 /// Runs the profiler with `args` in a mount namespace of its own, after `script`.
@@ -50,7 +54,11 @@ fn after_mounts(script: &str, args: &[&str]) -> Command {
 
 #[test]
 fn a_kernel_without_btf_is_named() {
-    assert_refused(&mut after_mounts("mount -t tmpfs none /sys/kernel/btf", &["record", "-o", "-", "--", "true"]), 1, "CONFIG_DEBUG_INFO_BTF");
+    assert_refused(
+        &mut after_mounts("mount -t tmpfs none /sys/kernel/btf", &["record", "-o", "-", "--", "true"]),
+        1,
+        "CONFIG_DEBUG_INFO_BTF",
+    );
 }
 
 #[test]
@@ -58,7 +66,8 @@ fn a_full_disk_costs_only_the_output_that_is_on_it() {
     let (full, roomy) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let [lost, kept] = [&full, &roomy].map(|folder| format!("{}/x.json", folder.path().display()));
     let mount = format!("mount -t tmpfs -o size=4k none {}", full.path().display());
-    let args = ["record", "-e", "page-faults", "-c", "1", "-o", &lost, "-o", &kept, "--", &workload("paths"), "500", "9", "0"];
+    let args =
+        ["record", "-e", "page-faults", "-c", "1", "-o", &lost, "-o", &kept, "--", &workload("paths"), "500", "9", "0"];
     assert!(Run::exits(&mut after_mounts(&mount, &args), 1).stderr.contains("No space left"));
     Profile::read(kept).assert_adds_up();
 }

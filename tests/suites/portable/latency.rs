@@ -17,9 +17,17 @@ fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
         let mut victim = Gated::start(victims.command(workload("napper")).arg("150"));
         let pid = victim.pid();
         let schedstat = || -> Vec<u64> {
-            std::fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap().split_whitespace().map(|n| n.parse().unwrap()).collect()
+            std::fs::read_to_string(format!("/proc/{pid}/schedstat"))
+                .unwrap()
+                .split_whitespace()
+                .map(|n| n.parse().unwrap())
+                .collect()
         };
-        let live = Live::start(if by_pid { ["latency", "runq", "-p", &pid] } else { ["latency", "runq", "-G", victims.path()] });
+        let live = Live::start(if by_pid {
+            ["latency", "runq", "-p", &pid]
+        } else {
+            ["latency", "runq", "-G", victims.path()]
+        });
         let before = schedstat();
         victim.work();
         let (after, profile) = (schedstat(), live.stop());
@@ -42,7 +50,11 @@ fn sleeps_have_their_own_percentiles_and_the_tail_names_its_caller() {
     let profile = live.stop();
     profile.assert_adds_up();
     let (slow, all): (Vec<_>, u64) = (lengths.iter().skip(10).step_by(20).collect(), lengths.iter().sum());
-    assert_near(profile.sum("syscall:nanosleep", |stack| stack.leaf() == "slow" && stack.has("main")), slow.into_iter().sum(), 5.0);
+    assert_near(
+        profile.sum("syscall:nanosleep", |stack| stack.leaf() == "slow" && stack.has("main")),
+        slow.into_iter().sum(),
+        5.0,
+    );
     lengths.sort_unstable();
     // An emulated CPU takes a noticeable time to get from the clock to the kernel and back.
     let percent = if in_guest() { 10.0 } else { 5.0 };
@@ -54,16 +66,28 @@ fn sleeps_have_their_own_percentiles_and_the_tail_names_its_caller() {
     // The wait at the gate began before the capture, and so is no span.
     assert_near(figure(&profile, &cgroup, "offcpu", "count"), 100, 2.0);
     assert_near(figure(&profile, &cgroup, "offcpu", "p99"), 60_000_000, 15.0);
-    assert!(profile.share("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule")) > 0.7, "{}", profile.json["stacks"]);
+    assert!(
+        profile.share("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule")) > 0.7,
+        "{}",
+        profile.json["stacks"]
+    );
 }
 
 #[test]
 fn a_saved_file_answers_what_is_in_the_tail() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("sleeps.pb.gz");
-    Run::ok(profiler().args(["latency", "syscall:nanosleep", "--stacks", "--unwind", "fp", "-o"]).arg(&file).args(["--", &workload("sleeps")]));
-    let report = |flags: &[&str]| Run::ok(profiler().arg("report").arg(&file).args(["--format", "json"]).args(flags)).profile();
-    let samples = |profile: &Profile, leaf| profile.stacks().filter(|stack| stack.leaf() == leaf).map(|stack| stack.samples).sum::<u64>();
+    Run::ok(
+        profiler()
+            .args(["latency", "syscall:nanosleep", "--stacks", "--unwind", "fp", "-o"])
+            .arg(&file)
+            .args(["--", &workload("sleeps")]),
+    );
+    let report =
+        |flags: &[&str]| Run::ok(profiler().arg("report").arg(&file).args(["--format", "json"]).args(flags)).profile();
+    let samples = |profile: &Profile, leaf| {
+        profile.stacks().filter(|stack| stack.leaf() == leaf).map(|stack| stack.samples).sum::<u64>()
+    };
     let (all, tail) = (report(&[]), report(&["--min-weight", "40ms"]));
     assert_eq!([samples(&all, "quick"), samples(&all, "slow"), samples(&tail, "slow")], [95, 5, 5]);
     assert!(samples(&tail, "quick") < 5);
@@ -71,30 +95,42 @@ fn a_saved_file_answers_what_is_in_the_tail() {
 
 #[test]
 fn writes_weigh_their_size() {
-    let profile = capture(["record", "-e", "syscalls:sys_enter_write", "--weight=count", "--", &workload("sized_writes")]);
+    let profile =
+        capture(["record", "-e", "syscalls:sys_enter_write", "--weight=count", "--", &workload("sized_writes")]);
     profile.assert_adds_up();
     let weights = &profile.json["cgroups"][0]["histograms"]["weight"];
     assert_eq!(["count", "sum", "min", "max"].map(|name| weights[name].as_u64().unwrap()), [1000, 500_500, 1, 1000]);
-    assert_eq!((profile.sum("weight", |stack| stack.has("writer")), profile.total("syscalls:sys_enter_write")), (500_500, 1000));
-    let refused = Run::exits(profiler().args(["record", "--dry-run", "-e", "syscalls:sys_enter_write", "--weight=size", "true"]), 2);
+    assert_eq!(
+        (profile.sum("weight", |stack| stack.has("writer")), profile.total("syscalls:sys_enter_write")),
+        (500_500, 1000)
+    );
+    let refused = Run::exits(
+        profiler().args(["record", "--dry-run", "-e", "syscalls:sys_enter_write", "--weight=size", "true"]),
+        2,
+    );
     assert!(refused.stderr.contains("fd") && refused.stderr.contains("count"), "{}", refused.stderr);
 }
 
 #[test]
 fn block_requests_are_booked_to_the_cgroup_that_made_them() {
     let (ours, theirs) = (Cgroup::new("reader"), Cgroup::new("other-reader"));
-    let mut readers = [(&ours, "300"), (&theirs, "70")].map(|(cgroup, count)| Gated::start(cgroup.command(workload("direct_reads")).arg(count)));
+    let mut readers = [(&ours, "300"), (&theirs, "70")]
+        .map(|(cgroup, count)| Gated::start(cgroup.command(workload("direct_reads")).arg(count)));
     let live = Live::start(["latency", "block", "--stacks", "-G", ours.path()]);
     readers.iter_mut().for_each(|reader| _ = reader.work());
     let profile = live.stop();
-    assert_eq!((figure(&profile, &ours, "block", "count"), profile.json["cgroups"].as_array().unwrap().len()), (300, 1));
+    assert_eq!(
+        (figure(&profile, &ours, "block", "count"), profile.json["cgroups"].as_array().unwrap().len()),
+        (300, 1)
+    );
     assert_eq!(profile.sum("block", |stack| stack.has("reader")), figure(&profile, &ours, "block", "sum"));
 }
 
 #[test]
 fn a_function_is_timed_through_its_recursion() {
     let cgroup = Cgroup::new("timed");
-    let (mut ours, mut theirs) = (Gated::start(&mut cgroup.command(workload("timed"))), Gated::start(&mut Command::new(workload("timed"))));
+    let (mut ours, mut theirs) =
+        (Gated::start(&mut cgroup.command(workload("timed"))), Gated::start(&mut Command::new(workload("timed"))));
     let source = format!("fn:{}:timed", workload("timed"));
     let live = Live::start(["latency", &source, "--stacks", "-G", cgroup.path()]);
     let sum = ours.work()[0];
@@ -103,5 +139,9 @@ fn a_function_is_timed_through_its_recursion() {
     assert_eq!(figure(&profile, &cgroup, &source, "count"), 100);
     assert_near(figure(&profile, &cgroup, &source, "sum"), sum, if in_guest() { 15.0 } else { 5.0 });
     assert!(figure(&profile, &cgroup, &source, "min") >= 5_000_000);
-    assert!(profile.share(&source, |stack| stack.frames.ends_with(&["main", "caller", "timed"])) > 0.5, "{}", profile.json["stacks"]);
+    assert!(
+        profile.share(&source, |stack| stack.frames.ends_with(&["main", "caller", "timed"])) > 0.5,
+        "{}",
+        profile.json["stacks"]
+    );
 }

@@ -14,7 +14,8 @@ fn drains_back_to_back_lose_and_double_nothing() {
     let rate = if in_guest() { "500" } else { "10000" };
     let cgroup = Cgroup::new("fast");
     let cpus = std::thread::available_parallelism().unwrap().get();
-    let _load: Vec<_> = (0..=cpus).map(|_| cgroup.spawn(cgroup.command(workload("alternate")).arg("1000000"))).collect();
+    let _load: Vec<_> =
+        (0..=cpus).map(|_| cgroup.spawn(cgroup.command(workload("alternate")).arg("1000000"))).collect();
     let pids: Vec<_> = cgroup.pids().iter().map(u32::to_string).collect();
     for target in [["-G", cgroup.path()], ["-p", &pids.join(",")]] {
         let events = "{cpu-clock,page-faults,context-switches}:S";
@@ -29,7 +30,9 @@ fn drains_back_to_back_lose_and_double_nothing() {
 }
 
 fn paths(count: &str, depth: &str, flags: &[&str]) -> Profile {
-    let profile = capture([&["record", "-e", "page-faults", "-c", "1"], flags, &["--", &workload("paths"), count, depth, "0"]].concat());
+    let profile = capture(
+        [&["record", "-e", "page-faults", "-c", "1"], flags, &["--", &workload("paths"), count, depth, "0"]].concat(),
+    );
     profile.assert_adds_up();
     profile
 }
@@ -47,7 +50,8 @@ fn a_full_table_loses_stacks_but_no_value() {
         let profile = paths("5000", "13", &[flag, "16"]);
         let lost = dropped(&profile, reason);
         assert!(lost > 1000, "{}", profile.json["samples"]);
-        let in_place: u64 = profile.stacks().filter(|stack| stack.frames == ["[table full]"]).map(|stack| stack.samples).sum();
+        let in_place: u64 =
+            profile.stacks().filter(|stack| stack.frames == ["[table full]"]).map(|stack| stack.samples).sum();
         assert_eq!(in_place, lost);
         assert!(profile.total("page-faults") >= 5000 && profile.stacks().all(|stack| stack.cgroup.starts_with('/')));
     }
@@ -63,7 +67,11 @@ fn a_full_ring_loses_stacks_but_no_value() {
     live.process.signal(libc::SIGCONT);
     let profile = live.stop();
     profile.assert_adds_up();
-    assert!(dropped(&profile, "ring full") > 100 && profile.total("page-faults") >= 2000, "{}", profile.json["samples"]);
+    assert!(
+        dropped(&profile, "ring full") > 100 && profile.total("page-faults") >= 2000,
+        "{}",
+        profile.json["samples"]
+    );
 }
 
 #[test]
@@ -73,7 +81,10 @@ fn a_stack_is_whole_up_to_256_frames_and_says_so_beyond() {
         let profile = paths("1", turns, &[]);
         let stack = profile.stacks().find(|stack| stack.leaf() == "leaf").unwrap();
         let is_ours = |frame: &&&str| ["left", "right", "leaf", "main"].contains(frame);
-        assert_eq!((stack.frames[0], stack.frames.iter().filter(is_ours).count()), (root, turns.parse::<usize>().unwrap() + 2));
+        assert_eq!(
+            (stack.frames[0], stack.frames.iter().filter(is_ours).count()),
+            (root, turns.parse::<usize>().unwrap() + 2)
+        );
         assert!(stack.frames.len() >= len);
     }
 }
@@ -88,12 +99,16 @@ fn each_way_of_unwinding_gives_what_it_can() {
     assert!(frames(&["--unwind", "FP"]).0.ends_with(";main;right;right;leaf"));
     assert_eq!(frames(&["--unwind", "none"]).0, "[truncated];leaf");
     let (short_of_memory, notes) = frames(&["--unwind-memory", "8KiB"]);
-    assert!(short_of_memory.ends_with(";main;right;right;leaf") && notes.contains("raise --unwind-memory"), "{short_of_memory} {notes}");
+    assert!(
+        short_of_memory.ends_with(";main;right;right;leaf") && notes.contains("raise --unwind-memory"),
+        "{short_of_memory} {notes}"
+    );
 }
 
 #[test]
 fn a_walk_goes_through_a_signal_frame() {
     let profile = capture(["record", "-e", "page-faults", "-c", "1", "--", &workload("in_handler")]);
-    let whole = |stack: &profiler_tests::Stack| stack.leaf() == "handler" && stack.has("raiser") && stack.frames[0] == "_start";
+    let whole =
+        |stack: &profiler_tests::Stack| stack.leaf() == "handler" && stack.has("raiser") && stack.frames[0] == "_start";
     assert!(profile.sum("page-faults", whole) >= 100, "{}", profile.json["stacks"]);
 }

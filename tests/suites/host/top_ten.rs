@@ -1,0 +1,52 @@
+//! A real server's hottest functions, beside perf's.
+
+use std::collections::BTreeMap;
+use std::process::{Command, Stdio};
+
+use profiler_tests::{Cgroup, Guard, Run, capture, free_port, wait_for_port};
+
+#[test]
+fn the_top_ten_leaves_of_redis_agree_with_perf() {
+    let (cgroup, folder, port) = (Cgroup::new("top-ten"), tempfile::tempdir().unwrap(), free_port());
+    let (data, number) = (folder.path().join("perf.data").display().to_string(), port.to_string());
+    let mut server = cgroup.command("redis-server");
+    let _server = cgroup.spawn(
+        server
+            .args(["--bind", "127.0.0.1", "--port", &number, "--save", ""])
+            .current_dir(&folder)
+            .stdout(Stdio::null()),
+    );
+    wait_for_port(port);
+    let load = ["-p", &number, "-P", "16", "-r", "10000", "-t", "set", "-n", "1000000000", "-q"];
+    let _load = Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null()));
+
+    let ours = ["record", "-F", "1999", "-e", "{cpu-clock,page-faults,context-switches}:S", "-G", cgroup.path(), "--"];
+    let perf =
+        ["perf", "record", "-qNB", "-a", "-F", "1777", "-e", "cpu-clock", "-G", &cgroup.path()[1..], "-o", &data];
+    let profile = capture([&ours[..], &perf, &["--", "sleep", "4"]].concat());
+    profile.assert_adds_up();
+    assert!(profile.total("context-switches") > 0);
+
+    // perf has no inlined frames here, and names the C library's internals differently.
+    let script = Run::ok(Command::new("perf").args(["script", "-F", "ip,sym,dso", "-i", &data])).stdout;
+    let mut counts = BTreeMap::<String, f64>::new();
+    for (name, file) in script.lines().filter_map(|line| line.trim().split_once(' ')?.1.rsplit_once(" (")) {
+        if name != "[unknown]" && !file.contains("/libc.so") && !name.contains("@plt") {
+            *counts.entry(format!("{name}{}", if file.starts_with("[kernel") { "_[k]" } else { "" })).or_default() +=
+                1.0;
+        }
+    }
+    let mut top: Vec<_> = counts.into_iter().collect();
+    top.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let (theirs, ours) = (script.lines().count() as f64, profile.json["samples"]["kept"].as_f64().unwrap());
+    assert!(top.len() >= 10 && theirs >= 1000.0, "perf gave too little to compare: {top:?}");
+    for (name, count) in &top[..10] {
+        let found =
+            profile.stacks().filter(|stack| stack.leaf() == name).map(|stack| stack.samples).sum::<u64>() as f64;
+        let pooled = (count + found) / (theirs + ours);
+        let errors =
+            (found / ours - count / theirs).abs() / (pooled * (1.0 - pooled) * (1.0 / theirs + 1.0 / ours)).sqrt();
+        eprintln!("{name}: {:.2}% here, {:.2}% in perf", 100.0 * found / ours, 100.0 * count / theirs);
+        assert!(errors <= 4.5, "{name}: {found} of {ours}, but for perf {count} of {theirs}");
+    }
+}
