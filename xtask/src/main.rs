@@ -1,6 +1,7 @@
 //! Project tasks: `cargo xtask --help` lists them.
 
 mod arch;
+mod bench;
 mod cargo;
 mod digest;
 mod dist;
@@ -26,6 +27,8 @@ enum Task {
     Run(run::Args),
     /// Install missing tools, lint, and run every test, here and in the guests
     Test(test::Args),
+    /// Measure the overhead, beside perf, bpftrace and libbpf-tools
+    Bench(bench::Args),
     /// Rebuild the checked-in eBPF objects
     Ebpf(ebpf::Args),
     /// Build archives with static binaries, man pages and shell completions
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Task::Run(args) => run::main(&args),
         Task::Test(args) => test::main(&args).map(succeeded),
         Task::Dist(args) => dist::main(&args).map(succeeded),
+        Task::Bench(args) => bench::main(&args).map(succeeded),
         Task::Ebpf(args) => ebpf::main(&args).map(succeeded),
     };
     outcome.unwrap_or_else(|error| {

@@ -10,7 +10,7 @@ use crate::arch::Arch;
 use crate::process::Checked;
 use crate::{files, tools};
 
-/// The folder `name` in the cache, which holds the files of `packages` and of the kernel packages that they need.
+/// The folder `name` in the cache, which holds the files of `packages` and of the kernel packages or libraries that they need.
 pub fn unpacked(name: &str, arch: Arch, packages: &[String]) -> Result<PathBuf> {
     let guests = files::cache().join("guests");
     let folder = guests.join(name);
@@ -48,7 +48,8 @@ fn download(work: &Path, arch: Arch, packages: &[String]) -> Result<()> {
     let mut wanted = packages.to_vec();
     let mut next = 0;
     while let Some(package) = wanted.get(next) {
-        for dependency in kernel_dependencies(&apt("apt-cache").args(["depends", package]).text()?) {
+        for dependency in dependencies(&apt("apt-cache").args(["depends", package]).text()?, packages == ["linux-perf"])
+        {
             if !wanted.iter().any(|known| known == dependency) {
                 wanted.push(dependency.to_owned());
             }
@@ -62,9 +63,11 @@ fn download(work: &Path, arch: Arch, packages: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The parts of a kernel among the dependencies that `apt-cache depends` lists.
-fn kernel_dependencies(listing: &str) -> impl Iterator<Item = &str> {
-    let is_part = |name: &&str| ["linux-image-", "linux-headers-", "linux-kbuild-"].iter().any(|p| name.starts_with(p));
+/// The parts of a kernel, or with `libraries` those, among the dependencies that `apt-cache depends` lists.
+fn dependencies(listing: &str, libraries: bool) -> impl Iterator<Item = &str> {
+    let prefixes: &[&str] =
+        if libraries { &["lib", "zlib"] } else { &["linux-image-", "linux-headers-", "linux-kbuild-"] };
+    let is_part = move |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
     let names = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
     names.filter(is_part).filter(|name| !name.ends_with("-unsigned"))
 }

@@ -1,6 +1,6 @@
 //! Throw-away QEMU guests: each boots a kernel with an initramfs, runs one script, and powers off.
 
-mod debian;
+pub mod debian;
 mod guest;
 mod image;
 mod modules;

@@ -1,0 +1,35 @@
+//! The measurements behind `docs/performance.md`. `cargo xtask bench` builds and runs this; it prints Markdown.
+//!
+//! Each figure stands beside a peer's from the same run, with the rounds of the two interleaved.
+
+#[allow(dead_code, reason = "the page's tests use the rest")]
+#[path = "../suites/host/browser.rs"]
+mod browser;
+mod emulated;
+mod measure;
+mod sampling;
+mod scale;
+mod servers;
+mod switches;
+
+const ON_THE_HOST: [(&str, fn()); 9] = [
+    ("sample", sampling::time_per_sample),
+    ("start", sampling::start_up),
+    ("redis", servers::record_redis),
+    ("serve", servers::serve_redis),
+    ("runq", switches::run_queue),
+    ("switch", switches::booking),
+    ("crowd", scale::crowd),
+    ("growth", scale::growth),
+    ("page", scale::page),
+];
+const IN_GUESTS: [(&str, fn()); 2] = [("instructions", emulated::instructions), ("maps", emulated::map_memory)];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let rows = if profiler_tests::in_guest() { &IN_GUESTS[..] } else { &ON_THE_HOST };
+    for (name, run) in rows.iter().filter(|(name, _)| wanted.iter().any(|wanted| wanted == name)) {
+        println!("\n## {name}\n");
+        run();
+    }
+}

@@ -1,0 +1,115 @@
+//! How time and memory grow with cgroups, stacks and duration.
+
+use std::fmt::Write as _;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use profiler_tests::{Cgroup, workload};
+
+use crate::browser::Browser;
+use crate::measure::{MB, Objects, Rounds, Tool, table};
+use crate::servers::Agent;
+use crate::switches::ring;
+
+/// Sets a ring going without waiting for its end.
+fn let_run(ring: &mut profiler_tests::Gated) {
+    ring.0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+}
+
+pub fn crowd() {
+    let parent = Cgroup::new("crowd");
+    let mut ring = ring(&parent, 1000, 1000, 1 << 40, 0);
+    let_run(&mut ring);
+    let mut agent = Agent::start(&format!("-vv --latency runq --max-overhead 100 -G {}", parent.path()));
+    let [mut scrapes, mut drains, mut memory] = [(); 3].map(|()| Rounds::default());
+    std::thread::sleep(Duration::from_secs(15));
+    for _ in 0..7 {
+        std::thread::sleep(Duration::from_secs(4));
+        let (ms, text) = agent.scrape();
+        assert!(text.contains("player-999"));
+        scrapes.push(ms);
+        agent.tool.observe();
+        // The tables that are mapped into the process are in both figures, so this errs on the high side.
+        memory.push((agent.tool.memory("VmRSS:") + agent.tool.objects.map_bytes) / MB);
+    }
+    let log = std::fs::read_to_string(agent.folder.path().join("log")).unwrap();
+    let times = log.lines().filter(|line| line.starts_with("drained ")).filter_map(|line| line.rsplit(' ').next());
+    times.for_each(|time| drains.push(crate::measure::milliseconds(time)));
+    table("Descriptors | Drain ms | Scrape ms | RSS plus maps, MB");
+    println!("| {} | {drains:.1} | {scrapes:.1} | {memory} |", Objects::of(agent.tool.process.id()).descriptors);
+}
+
+/// Prints the costs of a small and a ten times larger job.
+fn compare(name: &str, job: impl Fn(u32) -> Tool) {
+    let mut figures = [(); 2].map(|()| [(); 2].map(|()| Rounds::default()));
+    for _ in 0..3 {
+        for (size, [cpu, memory]) in [1, 10].into_iter().zip(&mut figures) {
+            let tool = job(size);
+            cpu.push(tool.cpu_seconds());
+            memory.push((tool.peak_rss + tool.objects.map_bytes) / MB);
+        }
+    }
+    let [[cpu, memory], [more_cpu, more_memory]] = &figures;
+    let (of_cpu, of_memory) = (more_cpu.median() / cpu.median(), more_memory.median() / memory.median());
+    println!("| {name} | {cpu:.2} | {more_cpu:.2} | {of_cpu:.1} | {:.0} | {:.0} | {of_memory:.1} |", memory.median(), more_memory.median());
+}
+
+const GROWTH: &str = "From, to | CPU s | CPU s, ten times | Ratio | MB | MB, ten times | Ratio";
+
+pub fn growth() {
+    let folder = tempfile::tempdir().unwrap();
+    let capture = |args: String| Tool::run(folder.path(), &format!("exec $PROFILER_BIN {args} -o x.pb.gz 2>/dev/null"));
+    table(GROWTH);
+    compare("`latency runq`, 100 to 1,000 cgroups", |size| {
+        let parent = Cgroup::new("growth");
+        let mut ring = ring(&parent, 100 * size, 100 * size, 1 << 40, 1000);
+        let_run(&mut ring);
+        capture(format!("latency runq --duration 3 -G {}", parent.path()))
+    });
+    compare("`record`, 10,000 to 100,000 stacks", |size| {
+        let cgroup = Cgroup::new("growth");
+        // The workload's own CPU time goes to its own cgroup.
+        let paths = format!("echo $$ > {}/cgroup.procs; exec {} {} 20 0 > /dev/null", cgroup.dir().display(), workload("paths"), 10_000 * size);
+        std::fs::write(folder.path().join("paths"), paths).unwrap();
+        Tool::run(folder.path(), &format!("exec $PROFILER_BIN record -e faults -c 1 -G {} -o x.pb.gz sh paths 2>/dev/null", cgroup.path()))
+    });
+    let redis = crate::servers::Redis::start();
+    compare("`record` of redis at 999 Hz, 1.5 to 15 s", |size| capture(format!("record -F 999 --duration {}ms -G {}", 1500 * size, redis.cgroup.path())));
+}
+
+/// Stacks of 20 frames among 2,000 functions that branch as a program's do: little near the root, much near the leaves.
+fn folded(stacks: u32) -> String {
+    let mut text = String::new();
+    for stack in 0..u64::from(stacks) {
+        let mut function = 1;
+        text += "main";
+        for depth in (0..20).rev() {
+            function = (function * 31 + (stack >> depth & 1) * 977 + 7) % 2000;
+            write!(text, ";service::module_{}::function_{function}", function % 40).unwrap();
+        }
+        writeln!(text, " {}", 1 + stack * 7919 % 100).unwrap();
+    }
+    text
+}
+
+pub fn page() {
+    let folder = tempfile::tempdir().unwrap();
+    for size in [1, 10] {
+        std::fs::write(folder.path().join("x.folded"), folded(100_000 * size)).unwrap();
+        Tool::run(folder.path(), &format!("exec $PROFILER_BIN report x.folded -o {size}.pb.gz"));
+    }
+    table(GROWTH);
+    compare("`report -o x.html`, 100,000 to 1,000,000 stacks", |size| Tool::run(folder.path(), &format!("exec $PROFILER_BIN report {size}.pb.gz -o {size}.html")));
+    println!();
+    table("Stacks | Page MB | Drawn in Chromium after, ms | With the browser's start, ms");
+    for size in [1, 10] {
+        let (page, [mut drawn, mut whole]) = (folder.path().join(format!("{size}.html")), [(); 2].map(|()| Rounds::default()));
+        for _ in 0..3 {
+            let start = Instant::now();
+            let mut browser = Browser::open(&page);
+            whole.push(start.elapsed().as_secs_f64() * 1e3);
+            drawn.push(browser.eval("Number(document.documentElement.dataset.readyMs)").as_f64().unwrap());
+        }
+        println!("| {} | {:.1} | {drawn} | {whole} |", 100_000 * size, page.metadata().unwrap().len() as f64 / MB);
+    }
+}

@@ -1,0 +1,97 @@
+//! `cargo xtask bench`: builds for release, and runs the measurements of `tests/bench` here and in guests.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+
+use crate::arch::Arch;
+use crate::cargo::{self, Built};
+use crate::process::{Checked, as_root};
+use crate::vm::{Guest, Machine, debian};
+use crate::{ebpf, files, tools};
+
+const ROWS: [&str; 11] =
+    ["sample", "start", "redis", "serve", "runq", "switch", "crowd", "growth", "page", "maps", "instructions"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these measurements
+    #[arg(value_parser = PossibleValuesParser::new(ROWS))]
+    rows: Vec<String>,
+
+    /// How often to repeat the measurements that take minutes
+    #[arg(long, default_value_t = 3)]
+    long_rounds: u32,
+}
+
+/// The profiler is built for release. The measuring program need not be.
+fn build(arch: Arch) -> Result<(Built, Built)> {
+    let profiler = Built::by(cargo::build_for(arch)?.args(["--release", "--bin", "profiler"]))?;
+    Ok((profiler, Built::by(cargo::build_for(arch)?.args(["--workspace", "--bin", "bench"]))?))
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    tools::install_all()?;
+    ebpf::refresh()?;
+    let rows: Vec<_> =
+        ROWS.into_iter().filter(|&row| args.rows.is_empty() || args.rows.iter().any(|wanted| wanted == row)).collect();
+    let (profiler, bench) = build(Arch::HOST)?;
+    let variables = [
+        ("PATH", tools::path()),
+        ("PROFILER_BIN", profiler.executable("profiler")?.into()),
+        ("PROFILER_BASELINE", ebpf::baseline()?.into()),
+        ("PROFILER_LONG_ROUNDS", args.long_rounds.to_string().into()),
+    ];
+    as_root(bench.executable("bench")?, &variables).args(&rows).run_as_is()?;
+    if rows.contains(&"maps") {
+        [2, 32].into_iter().try_for_each(|cpus| run(machine(&Guest::X86_6_12, cpus)?, "", "maps"))?;
+    }
+    if rows.contains(&"instructions") {
+        let machine = machine(&Guest::ARM_6_12, 1)?;
+        add_perf(&machine)?;
+        run(machine, "chmod +x /bin/perf; export LD_LIBRARY_PATH=/perf", "instructions")?;
+    }
+    Ok(())
+}
+
+fn machine(guest: &Guest, cpus: u32) -> Result<Machine> {
+    let (profiler, bench) = build(guest.arch())?;
+    let mut machine = Machine::new(guest)?;
+    (machine.cpus, machine.timeout) = (cpus, Duration::from_secs(1800));
+    machine.image.add_as(profiler.executable("profiler")?, Path::new("/bin/profiler"))?;
+    machine.image.add_as(bench.executable("bench")?, Path::new("/bin/bench"))?;
+    for workload in files::below(bench.workloads.as_deref().context("cargo did not build the workloads")?)? {
+        machine.image.add(&workload)?;
+    }
+    Ok(machine)
+}
+
+/// Puts Debian's perf for arm64 in the guest, with its libraries in `/perf`.
+fn add_perf(machine: &Machine) -> Result<()> {
+    let root = debian::unpacked("perf-arm64", Guest::ARM_6_12.arch(), &["linux-perf".into()])?;
+    machine.image.write("/bin/perf", files::read(&root.join("usr/bin/perf"))?)?;
+    for library in files::below(&root)?
+        .iter()
+        .filter(|file| file.is_file() && file.with_file_name("").ends_with("aarch64-linux-gnu"))
+    {
+        let name = library.file_name().unwrap_or_default().to_string_lossy();
+        // Programs ask for a library by its major version. The guest has a C library already.
+        if name
+            .split_once(".so.")
+            .is_some_and(|(stem, version)| stem != "libc" && (library.is_symlink() || !version.contains('.')))
+        {
+            machine.image.write(&format!("/perf/{name}"), files::read(library)?)?;
+        }
+    }
+    Ok(())
+}
+
+fn run(machine: Machine, set_up: &str, row: &str) -> Result<()> {
+    ensure!(
+        machine.run(&format!("{set_up}\nPROFILER_BIN=/bin/profiler bench {row}"), &[])? == 0,
+        "measuring {row} failed"
+    );
+    Ok(())
+}
