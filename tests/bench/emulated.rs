@@ -25,7 +25,9 @@ pub fn instructions() {
         count(&format!("{record}; sed -n 's/ samples*: .*//p' log | tr -d ,"))
     };
     let perf = |hz: u32, command: &str| {
-        let record = format!("perf record -gN -e cpu-clock -F {hz} -o x.data -- {command} 2> log; perf script -i x.data > /dev/null");
+        let record = format!(
+            "perf record -gN -e cpu-clock -F {hz} -o x.data -- {command} 2> log; perf script -i x.data > /dev/null"
+        );
         count(&format!("{record}; rm x.data; sed -n 's/.*(\\([0-9]*\\) samples).*/\\1/p' log"))
     };
     table("Stacks | Hz | profiler | perf | profiler, after start-up | perf, after start-up");
@@ -34,12 +36,23 @@ pub fn instructions() {
     for (name, command) in &workloads {
         let alone = count(command).0;
         for hz in [99, 999, 10_000] {
-            let extra = [ours(hz, command), perf(hz, command)].map(|(all, samples)| (all - alone, samples.trim().parse::<f64>().unwrap()));
+            let extra = [ours(hz, command), perf(hz, command)]
+                .map(|(all, samples)| (all - alone, samples.trim().parse::<f64>().unwrap()));
             let each = |tool: usize, less: f64| (extra[tool].0 - less) / extra[tool].1;
-            println!("| {name} | {hz} | {:.0} | {:.0} | {:.0} | {:.0} |", each(0, 0.0), each(1, 0.0), each(0, start_up[0]), each(1, start_up[1]));
+            println!(
+                "| {name} | {hz} | {:.0} | {:.0} | {:.0} | {:.0} |",
+                each(0, 0.0),
+                each(1, 0.0),
+                each(0, start_up[0]),
+                each(1, start_up[1])
+            );
         }
     }
-    println!("\nStart-up and exit, in millions of instructions: profiler {:.0}, perf {:.0}.", start_up[0] / 1e6, start_up[1] / 1e6);
+    println!(
+        "\nStart-up and exit, in millions of instructions: profiler {:.0}, perf {:.0}.",
+        start_up[0] / 1e6,
+        start_up[1] / 1e6
+    );
 }
 
 /// The formula of `docs/performance.md`, for `record` at 99 Hz or for `latency runq`, without unwind tables.
@@ -61,9 +74,19 @@ pub fn map_memory() {
             let live = Live::start([command, &["-a", "-v"]].concat());
             let bytes = Objects::of(live.process.id()).map_bytes;
             let log = live.stop().stderr;
-            let drain = log.lines().rfind(|line| line.starts_with("drained ")).and_then(|line| line.rsplit(' ').next()).unwrap();
+            let drain = log
+                .lines()
+                .rfind(|line| line.starts_with("drained "))
+                .and_then(|line| line.rsplit(' ').next())
+                .unwrap();
             let formula = predicted(cpus, cgroups, command[0] == "record");
-            println!("| {cpus} | {cgroups} | `{}` | {:.1} | {:.1} | {:.0} |", command[0], bytes / MB, formula / MB, crate::measure::milliseconds(drain));
+            println!(
+                "| {cpus} | {cgroups} | `{}` | {:.1} | {:.1} | {:.0} |",
+                command[0],
+                bytes / MB,
+                formula / MB,
+                crate::measure::milliseconds(drain)
+            );
         }
     }
 }

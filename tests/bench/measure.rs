@@ -70,7 +70,8 @@ impl Objects {
         let infos: Vec<_> = entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect();
         // An object may be open more than once.
         let sum = |id: &str, name: &str| {
-            let by_id: BTreeMap<_, _> = infos.iter().filter_map(|info| Some((field(info, id)? as u64, field(info, name)?))).collect();
+            let by_id: BTreeMap<_, _> =
+                infos.iter().filter_map(|info| Some((field(info, id)? as u64, field(info, name)?))).collect();
             by_id.values().fold(0.0, |sum, value| sum + value)
         };
         let (program_ns, runs) = (sum("prog_id:", "run_time_ns:"), sum("prog_id:", "run_cnt:"));
@@ -162,5 +163,8 @@ pub fn long_rounds() -> usize {
 /// Reads a time as the profiler's log writes it.
 pub fn milliseconds(time: &str) -> f64 {
     let units = [("µs", 1e-3), ("ms", 1.0), ("s", 1e3)];
-    units.iter().find_map(|(unit, factor)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * factor)).expect("a time")
+    units
+        .iter()
+        .find_map(|(unit, factor)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * factor))
+        .expect("a time")
 }

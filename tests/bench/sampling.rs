@@ -33,7 +33,10 @@ pub fn time_per_sample() {
         // It samples every CPU and filters, so its runs on the other CPUs are left out of the count.
         let script = format!("profile:hz:4999 /pid == {}/ {{ @[ustack] = count(); }}", spinner.id());
         let mut bpftrace = Command::new("unshare");
-        let bpftrace = start_peer(bpftrace.args(["-m", "sh", "-c", crate::measure::WITH_TRACEFS, "bpftrace", "-e", &script]), || {});
+        let bpftrace = start_peer(
+            bpftrace.args(["-m", "sh", "-c", crate::measure::WITH_TRACEFS, "bpftrace", "-e", &script]),
+            || {},
+        );
         times[3].push(per_run(bpftrace.id()) * std::thread::available_parallelism().unwrap().get() as f64);
     }
     table("Walk of 32 frames | eBPF ns per sample | Of the baseline");
@@ -55,13 +58,38 @@ pub fn start_up() {
     let mut times = [(); 4].map(|()| Rounds::default());
     for _ in 0..7 {
         times[0].push(until_command(profiler().args(["record", "-o", "/dev/null"])));
-        times[1].push(until_command(profiler().args(["record", "-o", "/dev/null", "-e", group, "-G", redis.cgroup.path()])));
+        times[1].push(until_command(profiler().args([
+            "record",
+            "-o",
+            "/dev/null",
+            "-e",
+            group,
+            "-G",
+            redis.cgroup.path(),
+        ])));
         times[2].push(until_command(Command::new("perf").args(["record", "-gN", "-e", "cpu-clock", "-o"]).arg(&data)));
-        let log = Run::ok(profiler().args(["record", "-v", "-o", "/dev/null", "--", &cc1, "-quiet", "-o", "/dev/null", "/dev/null"])).stderr;
+        let log = Run::ok(profiler().args([
+            "record",
+            "-v",
+            "-o",
+            "/dev/null",
+            "--",
+            &cc1,
+            "-quiet",
+            "-o",
+            "/dev/null",
+            "/dev/null",
+        ]))
+        .stderr;
         let time = log.lines().find(|line| line.contains("/cc1:")).and_then(|line| line.rsplit(' ').next()).unwrap();
         times[3].push(crate::measure::milliseconds(time));
     }
     table("Time until | ms");
-    let names = ["sampling a command", "sampling a running redis with three counters, tables loaded", "`perf record -g` samples a command", "the unwind table of `cc1` is loaded"];
+    let names = [
+        "sampling a command",
+        "sampling a running redis with three counters, tables loaded",
+        "`perf record -g` samples a command",
+        "the unwind table of `cc1` is loaded",
+    ];
     names.iter().zip(times).for_each(|(name, rounds)| println!("| {name} | {rounds} |"));
 }

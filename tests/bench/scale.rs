@@ -51,7 +51,11 @@ fn compare(name: &str, job: impl Fn(u32) -> Tool) {
     }
     let [[cpu, memory], [more_cpu, more_memory]] = &figures;
     let (of_cpu, of_memory) = (more_cpu.median() / cpu.median(), more_memory.median() / memory.median());
-    println!("| {name} | {cpu:.2} | {more_cpu:.2} | {of_cpu:.1} | {:.0} | {:.0} | {of_memory:.1} |", memory.median(), more_memory.median());
+    println!(
+        "| {name} | {cpu:.2} | {more_cpu:.2} | {of_cpu:.1} | {:.0} | {:.0} | {of_memory:.1} |",
+        memory.median(),
+        more_memory.median()
+    );
 }
 
 const GROWTH: &str = "From, to | CPU s | CPU s, ten times | Ratio | MB | MB, ten times | Ratio";
@@ -69,12 +73,22 @@ pub fn growth() {
     compare("`record`, 10,000 to 100,000 stacks", |size| {
         let cgroup = Cgroup::new("growth");
         // The workload's own CPU time goes to its own cgroup.
-        let paths = format!("echo $$ > {}/cgroup.procs; exec {} {} 20 0 > /dev/null", cgroup.dir().display(), workload("paths"), 10_000 * size);
+        let paths = format!(
+            "echo $$ > {}/cgroup.procs; exec {} {} 20 0 > /dev/null",
+            cgroup.dir().display(),
+            workload("paths"),
+            10_000 * size
+        );
         std::fs::write(folder.path().join("paths"), paths).unwrap();
-        Tool::run(folder.path(), &format!("exec $PROFILER_BIN record -e faults -c 1 -G {} -o x.pb.gz sh paths 2>/dev/null", cgroup.path()))
+        Tool::run(
+            folder.path(),
+            &format!("exec $PROFILER_BIN record -e faults -c 1 -G {} -o x.pb.gz sh paths 2>/dev/null", cgroup.path()),
+        )
     });
     let redis = crate::servers::Redis::start();
-    compare("`record` of redis at 999 Hz, 1.5 to 15 s", |size| capture(format!("record -F 999 --duration {}ms -G {}", 1500 * size, redis.cgroup.path())));
+    compare("`record` of redis at 999 Hz, 1.5 to 15 s", |size| {
+        capture(format!("record -F 999 --duration {}ms -G {}", 1500 * size, redis.cgroup.path()))
+    });
 }
 
 /// Stacks of 20 frames among 2,000 functions that branch as a program's do: little near the root, much near the leaves.
@@ -99,11 +113,14 @@ pub fn page() {
         Tool::run(folder.path(), &format!("exec $PROFILER_BIN report x.folded -o {size}.pb.gz"));
     }
     table(GROWTH);
-    compare("`report -o x.html`, 100,000 to 1,000,000 stacks", |size| Tool::run(folder.path(), &format!("exec $PROFILER_BIN report {size}.pb.gz -o {size}.html")));
+    compare("`report -o x.html`, 100,000 to 1,000,000 stacks", |size| {
+        Tool::run(folder.path(), &format!("exec $PROFILER_BIN report {size}.pb.gz -o {size}.html"))
+    });
     println!();
     table("Stacks | Page MB | Drawn in Chromium after, ms | With the browser's start, ms");
     for size in [1, 10] {
-        let (page, [mut drawn, mut whole]) = (folder.path().join(format!("{size}.html")), [(); 2].map(|()| Rounds::default()));
+        let (page, [mut drawn, mut whole]) =
+            (folder.path().join(format!("{size}.html")), [(); 2].map(|()| Rounds::default()));
         for _ in 0..3 {
             let start = Instant::now();
             let mut browser = Browser::open(&page);

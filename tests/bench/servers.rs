@@ -23,10 +23,20 @@ impl Redis {
         let (cgroup, folder, port) = (Cgroup::new("redis"), tempfile::tempdir().unwrap(), free_port());
         let number = port.to_string();
         let mut server = cgroup.command("redis-server");
-        let server = cgroup.spawn(server.args(["--bind", "127.0.0.1", "--port", &number, "--save", ""]).current_dir(&folder).stdout(Stdio::null()));
+        let server = cgroup.spawn(
+            server
+                .args(["--bind", "127.0.0.1", "--port", &number, "--save", ""])
+                .current_dir(&folder)
+                .stdout(Stdio::null()),
+        );
         wait_for_port(port);
         let load = ["-p", &number, "-P", "64", "-r", "100000", "-t", "set", "-n", "2000000000", "-q"];
-        Self { _load: Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null())), server, cgroup, folder }
+        Self {
+            _load: Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null())),
+            server,
+            cgroup,
+            folder,
+        }
     }
 }
 
@@ -34,10 +44,12 @@ impl Redis {
 pub fn record_redis() {
     let (_timing, redis) = (time_programs(), Redis::start());
     let perf = |file: &str, stacks: &str| {
-        let record = format!("perf record -qN -e cpu-clock -F 999 {stacks} -o {file} -p {} -- sleep 60", redis.server.id());
+        let record =
+            format!("perf record -qN -e cpu-clock -F 999 {stacks} -o {file} -p {} -- sleep 60", redis.server.id());
         format!("{record}; perf script --no-inline -i {file} > /dev/null")
     };
-    let ours = format!("exec $PROFILER_BIN record -F 999 -G {} --duration 60 -o ours.pb.gz 2>/dev/null", redis.cgroup.path());
+    let ours =
+        format!("exec $PROFILER_BIN record -F 999 -G {} --duration 60 -o ours.pb.gz 2>/dev/null", redis.cgroup.path());
     let tools = [
         ("`profiler record`", "ours.pb.gz", ours),
         ("`perf record --call-graph dwarf`, `perf script`", "dwarf.data", perf("dwarf.data", "--call-graph dwarf")),
@@ -50,7 +62,13 @@ pub fn record_redis() {
         for (((_, file, _), tool), rounds) in tools.iter().zip(running).zip(&mut results) {
             let file = redis.folder.path().join(file);
             let bytes = file.metadata().unwrap().len() as f64;
-            let figures = [tool.cpu_seconds(), tool.objects.program_ns / 1e9, tool.peak_rss / MB, tool.objects.map_bytes / MB, bytes / MB];
+            let figures = [
+                tool.cpu_seconds(),
+                tool.objects.program_ns / 1e9,
+                tool.peak_rss / MB,
+                tool.objects.map_bytes / MB,
+                bytes / MB,
+            ];
             rounds.iter_mut().zip(figures).for_each(|(rounds, figure)| rounds.push(figure));
             std::fs::remove_file(file).unwrap();
         }
@@ -58,7 +76,13 @@ pub fn record_redis() {
     table("60 s at 999 Hz | CPU s | eBPF s | Peak RSS MB | Maps MB | File MB | CPU, of ours | Bytes, of ours");
     for ((name, ..), [cpu, ebpf, rss, maps, bytes]) in tools.iter().zip(&results) {
         let (of_cpu, of_bytes) = (cpu.median() / results[0][0].median(), bytes.median() / results[0][4].median());
-        println!("| {name} | {cpu:.2} | {:.2} | {:.0} | {:.0} | {:.2} | {of_cpu:.1} | {of_bytes:.0} |", ebpf.median(), rss.median(), maps.median(), bytes.median());
+        println!(
+            "| {name} | {cpu:.2} | {:.2} | {:.0} | {:.0} | {:.2} | {of_cpu:.1} | {of_bytes:.0} |",
+            ebpf.median(),
+            rss.median(),
+            maps.median(),
+            bytes.median()
+        );
     }
 }
 
@@ -73,7 +97,8 @@ impl Agent {
     /// Its stderr goes to `log` in its folder.
     pub fn start(flags: &str) -> Self {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
-        let tool = Tool::start(folder.path(), &format!("exec $PROFILER_BIN serve --listen 127.0.0.1:{port} {flags} 2> log"));
+        let tool =
+            Tool::start(folder.path(), &format!("exec $PROFILER_BIN serve --listen 127.0.0.1:{port} {flags} 2> log"));
         wait_for_port(port);
         Self { tool, port, folder }
     }
@@ -111,5 +136,9 @@ pub fn serve_redis() {
         agent.tool.observe();
     }
     table("Userspace, % of a core | eBPF, % of a core | RSS MB | Peak RSS MB | Maps MB");
-    println!("| {own:.3} | {programs:.3} | {rss} | {:.0} | {:.0} |", agent.tool.peak_rss / MB, agent.tool.objects.map_bytes / MB);
+    println!(
+        "| {own:.3} | {programs:.3} | {rss} | {:.0} | {:.0} |",
+        agent.tool.peak_rss / MB,
+        agent.tool.objects.map_bytes / MB
+    );
 }

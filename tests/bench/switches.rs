@@ -19,7 +19,10 @@ pub fn run_queue() {
                     _live.process.id()
                 }
                 None => {
-                    _peer = start_peer(Command::new("unshare").args(["-m", "sh", "-c", WITH_TRACEFS, "runqlat", "-p", &players.pid()]), || {});
+                    _peer = start_peer(
+                        Command::new("unshare").args(["-m", "sh", "-c", WITH_TRACEFS, "runqlat", "-p", &players.pid()]),
+                        || {},
+                    );
                     _peer.id()
                 }
             };
@@ -29,7 +32,9 @@ pub fn run_queue() {
         }
     }
     table("Pipe ping-pong | eBPF ns per switch | Of runqlat");
-    for (name, rounds) in ["libbpf-tools' `runqlat -p`", "`latency runq`, in the target", "`latency runq`, outside it"].iter().zip(&times) {
+    for (name, rounds) in
+        ["libbpf-tools' `runqlat -p`", "`latency runq`, in the target", "`latency runq`, outside it"].iter().zip(&times)
+    {
         println!("| {name} | {rounds} | {:.2} |", rounds.median() / times[0].median());
     }
 }
@@ -44,8 +49,12 @@ pub fn booking() {
     const PASSES: u64 = 200_000;
     const GROUP: &str = "{cpu-clock,page-faults,context-switches,cpu-migrations}:S";
     let elsewhere = Cgroup::new("empty");
-    table("Cgroups, and how many take turns | Target | eBPF ns per switch | Wall ns per switch | Wall ns with `perf stat -G` | Wall ns alone");
-    for (members, players, inside) in [(10, 10, true), (1000, 10, true), (1000, 1000, true), (10, 10, false), (1000, 10, false)] {
+    table(
+        "Cgroups, and how many take turns | Target | eBPF ns per switch | Wall ns per switch | Wall ns with `perf stat -G` | Wall ns alone",
+    );
+    for (members, players, inside) in
+        [(10, 10, true), (1000, 10, true), (1000, 1000, true), (10, 10, false), (1000, 10, false)]
+    {
         let parent = Cgroup::new("ring");
         let target = if inside { parent.path() } else { elsewhere.path() };
         let mut ring = ring(&parent, members, players, PASSES, 0);
@@ -66,6 +75,9 @@ pub fn booking() {
             events.push(per_switch());
             perf.0.wait().unwrap();
         }
-        println!("| {members}, {players} | {} | {program} | {ours} | {events} | {alone} |", if inside { "inside" } else { "outside" });
+        println!(
+            "| {members}, {players} | {} | {program} | {ours} | {events} | {alone} |",
+            if inside { "inside" } else { "outside" }
+        );
     }
 }

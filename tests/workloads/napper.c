@@ -1,5 +1,5 @@
 // cflags: -O1
-// napper ROUNDS: on CPU 0, computes for 2 ms and sleeps for 1 ms, ROUNDS times.
+// napper ROUNDS: on CPU 0, computes for 0.5 ms and sleeps for 0.2 ms, ROUNDS times.
 #include "common.h"
 
 int main(int argc, char **argv)
@@ -8,8 +8,8 @@ int main(int argc, char **argv)
 	pin_to_cpu(0);
 	GATE("ready");
 	for (long round = atol(argv[1]); round > 0; round--) {
-		spin_ns(2000000);
-		usleep(1000);
+		spin_ns(500000);
+		usleep(200);
 	}
 	GATE("0");
 	return 0;

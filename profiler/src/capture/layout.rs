@@ -143,7 +143,7 @@ fn is_erratic(leader: &Counter, scope: &Scope) -> bool {
 
 fn weigh_by_field(leader: &Counter, name: &str, settings: &mut config::Group) -> Result<Option<Weighed>> {
     let Some(tracepoint) = &leader.tracepoint else { return Ok(None) };
-    let field = tracepoint.integer_field(name)?;
+    let field = tracepoint.integer_field(name).map_err(|error| Usage(error.to_string()))?;
     settings.weight = if field.signed { weight::SIGNED_FIELD } else { weight::UNSIGNED_FIELD };
     (settings.field_offset, settings.field_size) = (field.offset.try_into()?, field.size.try_into()?);
     Ok(Some(Weighed { key: "weight".into(), unit: "count" }))

@@ -131,12 +131,7 @@ impl Meter {
         let left: Vec<_> = self.cpus().filter(|cpu| online.get(cpu) != Some(&self.cpus[cpu].arrival)).collect();
         for cpu in left {
             self.counters.disable(cpu).context("cannot disable the events")?;
-            for (number, reader) in layout.readers.iter().enumerate() {
-                let tally = kernel.tally(cpu, number);
-                word!(kernel.tallies, tally, Tally, period).store(0, SeqCst);
-                // A slot is empty where the CPU lacks the event.
-                (0..reader.counters.len()).for_each(|slot| drop(kernel.set_counter(tally, slot, None)));
-            }
+            withdraw(cpu, layout, kernel);
             kernel.wait_for_programs()?;
             self.read_cpu(cpu, true, layout, kernel)?;
             self.cpus.remove(&cpu);
@@ -235,5 +230,15 @@ impl Meter {
             new
         });
         each.sum()
+    }
+}
+
+/// Takes the events of `cpu` away from the programs, which then book no more once those that are running have ended.
+pub fn withdraw(cpu: u32, layout: &Layout, kernel: &Kernel) {
+    for (number, reader) in layout.readers.iter().enumerate() {
+        let tally = kernel.tally(cpu, number);
+        word!(kernel.tallies, tally, Tally, period).store(0, SeqCst);
+        // A slot is empty where the CPU lacks the event.
+        (0..reader.counters.len()).for_each(|slot| drop(kernel.set_counter(tally, slot, None)));
     }
 }

@@ -178,7 +178,8 @@ impl Capture {
         let early = (!last).then(|| self.meter.take_movements(false, &self.layout, &self.kernel)).transpose()?;
         self.catalog.receive(&mut self.kernel);
         if last {
-            // A sample that is under way must land in the half that is about to be drained.
+            // All that is ever booked must land in the half that is about to be drained.
+            self.meter.cpus().for_each(|cpu| meter::withdraw(cpu, &self.layout, &self.kernel));
             self.kernel.wait_for_programs()?;
         }
         let drained = self.kernel.drain()?;

@@ -96,7 +96,7 @@ fn a_cpu_limit_shows_as_throttled_time() {
 fn throttling_by_the_kernel_is_noted() {
     const LIMIT: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
     let (cgroup, before) = (Cgroup::new("throttled"), fs::read_to_string(LIMIT).unwrap());
-    let mut worker = Gated::start(cgroup.command(workload("napper")).arg("300"));
+    let mut worker = Gated::start(cgroup.command(workload("napper")).arg("1000"));
     let live = Live::start(["record", "-e", "{cpu-clock,context-switches}:S", "-c", "500us", "-G", cgroup.path()]);
     fs::write(LIMIT, "250").unwrap();
     worker.work();
@@ -104,4 +104,17 @@ fn throttling_by_the_kernel_is_noted() {
     let profile = live.stop();
     profile.assert_adds_up();
     assert!(profile.notes().iter().any(|note| note.contains("throttled")), "{:?}", profile.notes());
+}
+
+#[test]
+fn every_switch_is_booked_and_timed() {
+    let cgroup = Cgroup::new("switches");
+    let mut players = Gated::start(cgroup.command(workload("ping_pong")).arg("2000"));
+    let counted = [["-G", cgroup.path()], ["-p", &players.pid()]]
+        .map(|target| Live::start([&["stat", "-e", "cs"][..], &target].concat()));
+    let waits = Live::start(["latency", "runq", "-p", &players.pid()]);
+    players.work();
+    let [by_cgroup, by_thread] = counted.map(|live| live.stop().total("cs"));
+    assert!(by_cgroup >= 4000);
+    assert_eq!([by_thread, waits.stop().json["samples"]["seen"].as_u64().unwrap()], [by_cgroup; 2]);
 }

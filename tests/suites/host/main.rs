@@ -7,8 +7,6 @@ mod like_perf;
 mod names;
 mod page;
 mod pprof;
-mod like_perf;
-mod names;
 mod real_programs;
 mod top;
 mod storms;

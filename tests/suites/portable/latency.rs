@@ -14,7 +14,7 @@ fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
     let (victims, hogs) = (Cgroup::new("victim"), Cgroup::new("hogs"));
     let _hogs = [0; 3].map(|_| hogs.spawn(hogs.command("taskset").args(["1", &workload("busy")])));
     for by_pid in [false, true] {
-        let mut victim = Gated::start(victims.command(workload("napper")).arg("150"));
+        let mut victim = Gated::start(victims.command(workload("napper")).arg("1000"));
         let pid = victim.pid();
         let schedstat = || -> Vec<u64> {
             std::fs::read_to_string(format!("/proc/{pid}/schedstat"))

@@ -1,12 +1,6 @@
 //! Tests that run on the host and in every guest. They may use only our workloads and busybox applets, and may
 //! profile only processes and cgroups that they made.
 
-mod events;
-mod harness;
-mod names;
-mod report;
-mod standalone;
-mod symbol_worker;
 mod attribution;
 mod events;
 mod failures;
@@ -14,4 +8,6 @@ mod harness;
 mod latency;
 mod names;
 mod promises;
+mod report;
+mod standalone;
 mod symbol_worker;
