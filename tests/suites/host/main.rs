@@ -8,6 +8,6 @@ mod names;
 mod page;
 mod pprof;
 mod real_programs;
-mod top;
 mod storms;
+mod top;
 mod top_ten;
