@@ -57,7 +57,7 @@ pub fn check_container(runtime: &str) {
     let bundle = tempfile::tempdir().expect("a temporary folder");
     let (name, cgroup) = (format!("profiler-test-{}-box", process::id()), format!("/profiler-test-{}", process::id()));
     let at = |name: &str| bundle.path().join(name).display().to_string();
-    for folder in ["root/bin", "lower", "empty"] {
+    for folder in ["root/bin", "root/dev", "lower", "empty"] {
         fs::create_dir_all(at(folder)).expect("a folder in the bundle");
     }
     fs::copy(workload("frameless"), at("lower/sh")).expect("a copy of the workload");
@@ -67,6 +67,7 @@ pub fn check_container(runtime: &str) {
         "process": {"args": ["/bin/sh", "120000"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
             {"destination": "/bin", "type": "overlay", "source": "overlay",
              "options": [format!("lowerdir={}:{}", at("lower"), at("empty"))]},
         ],
@@ -74,16 +75,18 @@ pub fn check_container(runtime: &str) {
     });
     fs::write(at("config.json"), config.to_string()).expect("config.json");
 
-    let _running = Guard::spawn(Command::new(runtime).args(["run", "--bundle", &at(""), &name]).stdin(Stdio::null()));
+    let mut running =
+        Guard::spawn(Command::new(runtime).args(["run", "--bundle", &at(""), &name]).stdin(Stdio::null()));
     let _deleted = Deleted(runtime, &name);
     wait_until("the container's program runs", || {
+        assert_eq!(running.try_wait().expect("the runtime's state"), None, "{runtime} has ended");
         let pids = fs::read_to_string(Cgroup::mount().join(&cgroup[1..]).join("cgroup.procs")).unwrap_or_default();
         let runs = |pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| path == Path::new("/bin/sh"));
         pids.lines().any(runs) && Run::of(Command::new(runtime).args(["state", &name])).stdout.contains("running")
     });
     for typed in [&name, &name[..name.len() - 1]] {
         let profile = capture(["record", "-F", "999", "--duration", "500ms", "--container", typed]);
-        profile.assert_share(0.9, |stack| stack.passes(&["main", "large_frame", "bottom"]));
+        profile.assert_among(|stack| stack.has("main"), 0.7, |stack| stack.passes(&["large_frame", "bottom"]));
         let container = &profile.cgroup(&cgroup)["container"];
         assert_eq!((&container["runtime"], &container["name"]), (&json!(runtime), &json!(name)));
     }

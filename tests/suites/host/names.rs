@@ -4,7 +4,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use profiler_tests::{Profile, Run, check_container, profiler, profiler_path, record_command, workload};
+use profiler_tests::{
+    Guard, Profile, Run, Stack, capture, check_container, profiler, profiler_path, record_command, workload,
+};
 use tempfile::TempDir;
 
 /// Runs a script in a new folder, with `$BUSY` as the source of the `busy` workload. It must leave a program `app`.
@@ -156,4 +158,18 @@ fn a_user_with_only_the_documented_capabilities() {
 #[test]
 fn a_runc_container_is_found_and_named() {
     check_container("runc");
+}
+
+#[test]
+fn bpf_programs_that_are_loaded_during_the_capture_have_their_own_names() {
+    let busy = Guard::spawn(Command::new("dd").args(["if=/dev/zero", "of=/dev/null", "bs=1"]));
+    let (folder, pid) = (tempfile::tempdir().unwrap(), busy.id().to_string());
+    // A second profiler supplies the programs. They run for as long as the folder is there.
+    let script = r#"cd $2; $0 latency syscall -p $1 -- sh -c ": > on; while [ -d $2 ]; do sleep 0.1; done" > log 2>&1 &
+                    while [ ! -e on ] && kill -0 $!; do sleep 0.1; done; sleep 1"#;
+    let (own, at) = (profiler_path().display().to_string(), folder.path().to_str().unwrap());
+    let profile = capture(["record", "-F", "999", "-p", &pid, "--", "sh", "-c", script, &own, &pid, at]);
+    let in_program = |stack: &Stack| stack.leaf().starts_with("bpf_prog_");
+    assert!(profile.sum("cpu-clock", in_program) > 0, "no sample is named after a program\n{}", profile.stderr);
+    profile.assert_among(in_program, 0.9, |stack| stack.leaf().contains("_syscall_"));
 }
