@@ -11,6 +11,3 @@ mod real_programs;
 mod storms;
 mod top;
 mod top_ten;
-mod like_perf;
-mod names;
-mod real_programs;
