@@ -13,7 +13,7 @@ const MOST: u64 = 1 << 62;
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
     let measure = view.measure(profile)?;
-    let stacks = folded::stacks(profile, view.by, measure).into_iter().map(|(stack, value)| (stack, None, value));
+    let stacks = folded::stacks(profile, view.by, measure)?.into_iter().map(|(stack, value)| (stack, None, value));
     let heading = Heading {
         title: format!("{}{}", measure.key(profile), table::over(profile)),
         subtitle: table::trust(profile),

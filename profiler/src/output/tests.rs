@@ -6,7 +6,7 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use proptest::prelude::*;
 
 use super::*;
-use crate::profile::testing::arbitrary;
+use crate::profile::{Stack, testing::arbitrary};
 
 fn bytes(profile: &Profile, format: Format) -> Vec<u8> {
     let mut out = Vec::new();
@@ -42,6 +42,17 @@ fn a_small_file_cannot_stand_for_a_huge_profile() {
     // One more location with a line of function 1, again and again.
     let raw = [unpacked(&profile), b"\x22\x06\x08\x02\x22\x02\x08\x01".repeat(1000)].concat();
     assert!(refusal(&raw).contains("expand past the limit"));
+}
+
+#[test]
+fn long_names_cannot_spell_out_to_any_size() {
+    let mut profile = Profile::with_events(&["cycles"]);
+    profile.add_row("/", &"f".repeat(1 << 20), 1, &[1]);
+    let stack = profile.stacks.keys()[0].clone();
+    profile.add_stack(Stack { frames: stack.frames.repeat(3000).into(), ..stack }, 1, &[1]);
+    assert!(refusal(&unpacked(&profile)).contains("bytes of names in a stack"));
+    let folded = render(&profile, Format::Folded, &View::default(), &mut Vec::new());
+    assert!(folded.unwrap_err().to_string().contains("limit of 2.00 GiB"));
 }
 
 #[test]

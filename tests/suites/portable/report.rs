@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::process::{Command, Stdio};
 
-use profiler_tests::{Guard, Profile, Run, profiler, profiler_path};
+use profiler_tests::{Guard, Profile, Run, profiler, profiler_path, workload};
 use serde_json::Value;
 
 /// Written when the format had version 1. It is never written again: every later version must read it.
@@ -139,6 +139,16 @@ fn a_replaced_file_keeps_its_link_and_belongs_to_the_user_of_sudo() {
     assert_eq!(Profile::read(folder.path("real")).total("cycles"), 1_000_000);
     assert_eq!(fs::metadata(folder.path("real")).map(|file| (file.uid(), file.gid())).unwrap(), (1234, 567));
     assert_eq!(folder.names(), ["link.json", "real", "saved.pb.gz"]);
+}
+
+#[test]
+fn the_default_file_keeps_the_previous_one() {
+    let folder = Folder::new();
+    fs::rename(folder.path("saved.pb.gz"), folder.path("profile.pb.gz")).unwrap();
+    Run::ok(profiler().current_dir(&folder.0).args(["record", "--", &workload("busy"), "1"]));
+    assert_eq!(folder.names(), ["profile.pb.gz", "profile.pb.gz.old"]);
+    assert_eq!(fs::read(folder.path("profile.pb.gz.old")).unwrap(), SAVED);
+    assert!(Run::ok(&mut folder.report("--by process")).stdout.starts_with("cpu-clock"));
 }
 
 #[test]

@@ -40,7 +40,7 @@ pub fn render(diff: &Diff<'_>, format: DiffFormat, view: &View, out: &mut dyn Wr
         DiffFormat::Json => json(diff, out),
         DiffFormat::Svg => flame_graph(diff, out),
         DiffFormat::Folded => {
-            Ok(stacks(diff).iter().try_for_each(|(stack, [base, new])| writeln!(out, "{stack} {base} {new}"))?)
+            Ok(stacks(diff)?.iter().try_for_each(|(stack, [base, new])| writeln!(out, "{stack} {base} {new}"))?)
         }
     }
 }
@@ -93,16 +93,16 @@ fn json(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
 }
 
 /// Both values of each folded stack, with the base's scaled to the time or work of the new profile.
-fn stacks(diff: &Diff<'_>) -> BTreeMap<String, [u64; 2]> {
+fn stacks(diff: &Diff<'_>) -> Result<BTreeMap<String, [u64; 2]>> {
     let mut both: BTreeMap<String, [u64; 2]> = BTreeMap::new();
     for (side, profile) in diff.profiles.iter().enumerate() {
         let Some(measure) = profile.measure(Some(&diff.key)) else { continue };
         let scale = diff.factors[side] / diff.factors[1];
-        for (stack, value) in folded::stacks_renamed(profile, By::Function, measure, identity::function) {
+        for (stack, value) in folded::stacks_renamed(profile, By::Function, measure, identity::function)? {
             add(&mut both.entry(stack).or_default()[side], (value as f64 * scale).round() as u64);
         }
     }
-    both
+    Ok(both)
 }
 
 fn flame_graph(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
@@ -121,5 +121,5 @@ fn flame_graph(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
         unit: if diff.unit == "count" { &diff.key } else { &diff.unit },
         why_empty: "the new profile has none with this value",
     };
-    svg::draw(&heading, stacks(diff).into_iter().filter_map(coloured).collect(), out)
+    svg::draw(&heading, stacks(diff)?.into_iter().filter_map(coloured).collect(), out)
 }

@@ -5,13 +5,17 @@ mod read;
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 pub use read::read;
 
+use super::units::amount;
 use super::{By, View};
-use crate::profile::{Frame, Functions, Measure, Profile, add};
+use crate::profile::{Frame, Functions, Measure, Profile, add, sum};
 use crate::text::printable;
+
+/// The lines are sorted in memory, and a small profile with long names can spell out to any size.
+const MOST_BYTES: u64 = 2 << 30;
 
 /// `name` as a frame. The format has no escapes, so a `;` becomes a `:`.
 pub fn frame_text(name: &str) -> String {
@@ -25,7 +29,7 @@ pub fn frame_text(name: &str) -> String {
 }
 
 /// The value of each distinct stack that has one, by its text.
-pub fn stacks(profile: &Profile, by: By, measure: Measure) -> BTreeMap<String, u64> {
+pub fn stacks(profile: &Profile, by: By, measure: Measure) -> Result<BTreeMap<String, u64>> {
     stacks_renamed(profile, by, measure, str::to_owned)
 }
 
@@ -35,9 +39,15 @@ pub fn stacks_renamed(
     by: By,
     measure: Measure,
     rename: fn(&str) -> String,
-) -> BTreeMap<String, u64> {
+) -> Result<BTreeMap<String, u64>> {
     let functions = Functions::of(profile);
     let names: Vec<_> = functions.names().map(|name| frame_text(&rename(name))).collect();
+    let lengths = profile.stacks.keys().flat_map(|stack| functions.path(stack)).map(|f| names[f as usize].len() as u64);
+    ensure!(
+        sum(lengths) <= MOST_BYTES,
+        "as text its stacks pass the limit of {}; use .html, or --cgroup",
+        amount(MOST_BYTES, "bytes")
+    );
     let mut lines = BTreeMap::new();
     for (stack, sums) in profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
         let root = match by {
@@ -49,11 +59,11 @@ pub fn stacks_renamed(
         let line = root.as_deref().into_iter().chain(frames).collect::<Vec<_>>().join(";");
         add(lines.entry(line).or_default(), measure.of(sums));
     }
-    lines
+    Ok(lines)
 }
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
-    for (stack, value) in stacks(profile, view.by, view.measure(profile)?) {
+    for (stack, value) in stacks(profile, view.by, view.measure(profile)?)? {
         writeln!(out, "{stack} {value}")?;
     }
     Ok(())

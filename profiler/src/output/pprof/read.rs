@@ -17,6 +17,7 @@ use crate::output::load::{self, MOST_COLUMNS, MOST_DEPTH, MOST_RECORDS, NO_CGROU
 use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Sums, Symbol};
 
 const MOST_RECORD_BYTES: usize = 1 << 20;
+const MOST_STACK_BYTES: usize = 16 << 20;
 pub const MOST_NOTES: usize = 10_000;
 /// Bytes of names and frames that any file may stand for, and how many more for each of its own.
 const BUDGET: usize = 256 << 20;
@@ -225,6 +226,8 @@ impl Reader<'_> {
 
     fn stacks(&mut self, sums: impl Fn(&[u64]) -> Result<Sums>) -> Result<()> {
         let ids = self.frames()?;
+        let text: Vec<usize> =
+            self.profile.frames.iter().map(|frame| frame.names().map(|name| name.len()).sum()).collect();
         let (no_cgroup, no_comm): (Arc<str>, Arc<str>) = (NO_CGROUP.into(), "".into());
         let samples = self.document.all::<proto::Sample>(field::SAMPLE);
         self.profile.stacks.reserve(samples.len());
@@ -235,6 +238,11 @@ impl Reader<'_> {
             let frames: Arc<[_]> = frames.collect::<Option<_>>().ok_or_else(|| damaged("a location is missing"))?;
             let depth = frames.iter().map(|&id| self.profile.frame(id).symbols.len().max(1)).sum();
             load::limit(depth, MOST_DEPTH, "frames in one stack")?;
+            load::limit(
+                frames.iter().map(|id| text[id.0 as usize]).sum(),
+                MOST_STACK_BYTES,
+                "bytes of names in a stack",
+            )?;
             self.charge(depth * size_of::<u32>())?;
 
             let mut stack =
