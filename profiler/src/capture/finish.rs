@@ -2,16 +2,61 @@
 
 use std::time::Duration;
 
+use super::catalog::Half;
+use super::ledger::Shown;
 use super::{Capture, Ledger, naming};
-use crate::profile::{Profile, Status};
+use crate::profile::{Container, Profile, Status};
+
+/// A stretch of a capture whose stacks have no names yet. It keeps their files open.
+pub struct Unnamed(Ledger);
+
+impl Unnamed {
+    /// All but the stacks.
+    pub fn figures(&self) -> &Profile {
+        &self.0.profile
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.rows.len()
+    }
+
+    /// The samples whose stack reaches its root, and those whose stack does not.
+    pub fn whole_and_truncated(&self) -> [u64; 2] {
+        let mut samples = [0; 2];
+        for (key, sums) in &self.0.rows {
+            if let Shown::Stack(user, ..) = key.shown {
+                let user = self.0.halves.get(&user).map(|half| &**half);
+                samples[usize::from(matches!(user, Some(Half::User { whole: false, .. })))] += sums.samples;
+            }
+        }
+        samples
+    }
+}
 
 impl Capture {
     /// The profile of all drains since the last call. Consecutive ones have no gap and no overlap.
     pub fn take_profile(&mut self) -> Profile {
-        self.read_throttling();
+        let unnamed = self.take_unnamed();
+        self.name(unnamed)
+    }
+
+    pub fn name(&mut self, unnamed: Unnamed) -> Profile {
         if let Some(files) = &self.catalog.files {
             files.wait(false, Duration::from_secs(2));
         }
+        let mut profile = naming::name(unnamed.0, &self.layout, &mut self.symbolizer);
+        profile.name_neighbours(|path| self.containers.of(path));
+        self.explain(&mut profile);
+        profile
+    }
+
+    pub fn container_of(&mut self, cgroup_path: &str) -> Option<Container> {
+        self.containers.of(cgroup_path)
+    }
+
+    /// Like [`Self::take_profile`], but it leaves the costly part to [`Self::name`], which may never be needed.
+    pub fn take_unnamed(&mut self) -> Unnamed {
+        self.read_throttling();
         let mut fresh = Ledger::new(
             &self.layout,
             &self.meter.counters.counters,
@@ -19,7 +64,10 @@ impl Capture {
             self.plan.tuning.max_stacks,
         );
         fresh.profile.notes.clone_from(&self.notes);
-        let mut profile = naming::name(std::mem::replace(&mut self.ledger, fresh), &self.layout, &mut self.symbolizer);
+        let mut ledger = std::mem::replace(&mut self.ledger, fresh);
+        let profile = &mut ledger.profile;
+        // This also lets go of what earlier naming kept for files that are gone.
+        self.symbolizer.take_notes().into_iter().for_each(|note| profile.note(note));
         profile.start_ns = self.clock.began_ns;
         profile.duration_ns = (self.clock.drained - self.clock.began).as_nanos() as u64;
         (self.clock.began, self.clock.began_ns) = (self.clock.drained, profile.start_ns + profile.duration_ns);
@@ -32,9 +80,7 @@ impl Capture {
                 *cgroup.waited_behind.entry(path.clone()).or_default() += behind_itself;
             }
         }
-        profile.name_neighbours(|path| self.containers.of(path));
-        self.explain(&mut profile);
-        profile
+        Unnamed(ledger)
     }
 
     /// Sets the status of each event, and notes what a reader could not tell from the figures.

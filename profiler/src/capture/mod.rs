@@ -27,6 +27,7 @@ use crate::profile::Profile;
 use crate::symbols::Symbolizer;
 use crate::target::{Target, container, cpus};
 use catalog::Catalog;
+pub use finish::Unnamed;
 use layout::Layout;
 use ledger::{Entry, Ledger};
 use meter::{Meter, Movement};
@@ -78,6 +79,10 @@ pub struct Health {
     pub drain_time: Duration,
     pub table_fill: f64,
     pub known_stacks: usize,
+    /// How long ago the last drain began, or else the capture.
+    pub since_drain: Duration,
+    /// The child process that names code, until it has been reaped.
+    pub worker_pid: Option<u32>,
     /// With [`Plan::timed`], the time of the programs since the start, by what they serve.
     pub program_ns: Vec<(&'static str, u64)>,
 }
@@ -104,7 +109,7 @@ pub fn watch(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
 }
 
 /// Gives freed memory back to the system. Start-up and naming each need far more than capturing does.
-fn release_memory() {
+pub fn release_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.
     unsafe {
@@ -317,6 +322,7 @@ impl Capture {
             Cost::Function => "fn",
         };
         let program_ns = Cost::ALL.into_iter().map(|cost| (name(cost), self.kernel.time_ns(cost))).collect();
-        Health { known_stacks: self.catalog.known_stacks(), program_ns, ..self.health.clone() }
+        let (since_drain, worker_pid) = (self.clock.drained.elapsed(), self.symbolizer.worker_pid());
+        Health { known_stacks: self.catalog.known_stacks(), since_drain, worker_pid, program_ns, ..self.health.clone() }
     }
 }

@@ -45,6 +45,10 @@ enum Depth {
 }
 
 impl Files {
+    pub fn worker_pid(&self) -> Option<u32> {
+        self.worker.pid()
+    }
+
     pub fn name(&mut self, binary: &Arc<Binary>, offsets: &[u64], notes: &mut Notes) -> Vec<Vec<Symbol>> {
         self.clock += 1;
         let fresh = || Known { id: self.clock, owners: vec![], depth: Depth::Dwarf, cache: Cache::default(), used: 0 };

@@ -65,6 +65,11 @@ impl Symbolizer {
         self.perf_maps.name(process, addresses, &mut self.notes)
     }
 
+    /// The child process that parses files, until it has been reaped.
+    pub fn worker_pid(&self) -> Option<u32> {
+        self.files.worker_pid()
+    }
+
     /// What went wrong since the last call, each thing once. This ends a batch, so what was kept for files that are
     /// gone is dropped here.
     pub fn take_notes(&mut self) -> Vec<String> {

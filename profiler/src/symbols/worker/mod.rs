@@ -103,6 +103,10 @@ impl Worker {
         }
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.running.as_ref().map(|running| running.child.id())
+    }
+
     /// Collects a child that has left for idleness.
     pub fn reap(&mut self) {
         self.running.take_if(|running| !matches!(running.child.try_wait(), Ok(None)));
