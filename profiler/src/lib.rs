@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "the stages are not all connected yet")]
 
+mod agent;
 mod bpf;
 mod capture;
 mod cli;

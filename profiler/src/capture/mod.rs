@@ -81,6 +81,7 @@ pub struct Health {
     pub known_stacks: usize,
     /// How long ago the last drain began, or else the capture.
     pub since_drain: Duration,
+    pub drain_every: Duration,
     /// The child process that names code, until it has been reaped.
     pub worker_pid: Option<u32>,
     /// With [`Plan::timed`], the time of the programs since the start, by what they serve.
@@ -323,6 +324,13 @@ impl Capture {
         };
         let program_ns = Cost::ALL.into_iter().map(|cost| (name(cost), self.kernel.time_ns(cost))).collect();
         let (since_drain, worker_pid) = (self.clock.drained.elapsed(), self.symbolizer.worker_pid());
-        Health { known_stacks: self.catalog.known_stacks(), since_drain, worker_pid, program_ns, ..self.health.clone() }
+        Health {
+            known_stacks: self.catalog.known_stacks(),
+            since_drain,
+            drain_every: self.clock.drain_every,
+            worker_pid,
+            program_ns,
+            ..self.health.clone()
+        }
     }
 }

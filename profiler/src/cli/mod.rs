@@ -9,7 +9,9 @@ mod outputs;
 mod record;
 mod report;
 mod saved;
+mod serve;
 mod session;
+mod settings;
 mod stat;
 mod top;
 mod values;
@@ -39,6 +41,7 @@ enum Command {
     Record(record::Args),
     Stat(stat::Args),
     Latency(latency::Args),
+    Serve(Box<serve::Args>),
     Report(report::Args),
     Diff(diff::Args),
     Top(top::Args),
@@ -65,6 +68,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Record(args) => record::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Latency(args) => latency::run(args),
+        Command::Serve(_) => serve::run(),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Top(args) => top::run(args),

@@ -7,6 +7,8 @@ mod like_perf;
 mod names;
 mod page;
 mod pprof;
+mod like_perf;
+mod names;
 mod real_programs;
 mod storms;
 mod top;

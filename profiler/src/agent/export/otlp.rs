@@ -1,0 +1,195 @@
+//! OTLP profiles over HTTP: one resource for each cgroup, with one profile for each kind of value.
+
+use std::collections::BTreeMap;
+use std::hash::Hash;
+use std::io::Write;
+
+use anyhow::Result;
+use flate2::{Compression, write::GzEncoder};
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use prost::Message;
+
+use super::otlp_proto as proto;
+use super::receiver::Receiver;
+use super::{Failure, Parcel, Rows, Sink, host_name, random_id, series, service_name, type_name};
+use crate::profile::{Frame, Place, Profile, Stack, sum};
+
+pub const PATH: &str = "/v1development/profiles";
+
+pub struct Otlp {
+    pub receiver: Receiver,
+    pub labels: Vec<(String, String)>,
+}
+
+/// A table of the dictionary: without repeats, and with the zero value first.
+struct Table<T>(IndexSet<T, RandomState>);
+
+impl<T: Default + Hash + Eq> Default for Table<T> {
+    fn default() -> Self {
+        Self([T::default()].into_iter().collect())
+    }
+}
+
+impl<T: Hash + Eq> Table<T> {
+    fn index(&mut self, entry: T) -> i32 {
+        self.0.insert_full(entry).0 as i32
+    }
+
+    fn entries(self) -> Vec<T> {
+        self.0.into_iter().collect()
+    }
+}
+
+#[derive(Default)]
+struct Tables {
+    mappings: Table<proto::Mapping>,
+    locations: Table<proto::Location>,
+    functions: Table<proto::Function>,
+    strings: Table<String>,
+    attributes: Table<proto::Attribute>,
+    stacks: Table<proto::Stack>,
+    /// The location of each frame that has been met.
+    met: foldhash::HashMap<u32, i32>,
+}
+
+fn text(text: &str) -> proto::Value {
+    proto::Value { text: Some(text.into()), number: None }
+}
+
+fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
+
+impl Tables {
+    fn attribute(&mut self, key: &str, value: proto::Value) -> i32 {
+        self.attributes.index(proto::Attribute { key: self.strings.index(key.into()), value: Some(value) })
+    }
+
+    /// Each file is mapped at address 0, as in our pprof files, so an address is a file offset.
+    fn location(&mut self, frame: &Frame) -> i32 {
+        let mut location = proto::Location::default();
+        if let Place::File { module, offset } = &frame.place {
+            let build_id = module.build_id.iter().map(|id| self.attribute("process.executable.build_id.gnu", text(id)));
+            let attributes = build_id.collect();
+            let file = self.strings.index(module.path.clone());
+            location.mapping = self.mappings.index(proto::Mapping { limit: i64::MAX as u64, file, attributes });
+            location.address = *offset;
+        }
+        if frame.place != Place::Elsewhere {
+            let kind = if frame.place == Place::Kernel { "kernel" } else { "native" };
+            location.attributes.push(self.attribute("profile.frame.type", text(kind)));
+        }
+        for (index, name) in frame.names().enumerate() {
+            let symbol = frame.symbols.get(index);
+            let file = self.strings.index(symbol.and_then(|symbol| symbol.file.as_deref()).unwrap_or_default().into());
+            let function = self.functions.index(proto::Function { name: self.strings.index(name.into()), file });
+            location.lines.push(proto::Line { function, line: symbol.and_then(|it| it.line).unwrap_or(0).into() });
+        }
+        location.lines.reverse();
+        self.locations.index(location)
+    }
+
+    /// The stack and the attributes, which together tell one sample from another.
+    fn identity(&mut self, profile: &Profile, stack: &Stack) -> (i32, Vec<i32>) {
+        let mut locations = Vec::new();
+        for &id in stack.frames.iter().rev() {
+            let location = self.met.get(&id.0).copied().unwrap_or_else(|| self.location(profile.frame(id)));
+            self.met.insert(id.0, location);
+            locations.push(location);
+        }
+        let mut attributes = Vec::new();
+        if !stack.comm.is_empty() {
+            attributes.push(self.attribute("thread.name", text(&stack.comm)));
+        }
+        if stack.pid != 0 {
+            attributes.push(self.attribute("process.pid", proto::Value { text: None, number: Some(stack.pid.into()) }));
+        }
+        (self.stacks.index(proto::Stack { locations }), attributes)
+    }
+
+    fn profile(&mut self, profile: &Profile, index: usize, rows: &Rows) -> proto::Profile {
+        let column = &profile.columns[index];
+        let unit = self.strings.index(if column.unit == "ns" { "nanoseconds" } else { &column.unit }.into());
+        let kind = proto::ValueType { name: self.strings.index(type_name(profile, column)), unit };
+        let mut values = BTreeMap::<_, u64>::new();
+        for (stack, sums) in rows {
+            crate::profile::add(values.entry(self.identity(profile, stack)).or_default(), sums.values[index]);
+        }
+        let period = sum(values.values().copied()) / sum(rows.iter().map(|(_, sums)| sums.samples)).max(1);
+        let sample = |((stack, attributes), value)| proto::Sample { stack, attributes, values: vec![signed(value)] };
+        proto::Profile {
+            sample_type: Some(kind.clone()),
+            samples: values.into_iter().map(sample).collect(),
+            start_ns: profile.start_ns,
+            duration_ns: profile.duration_ns,
+            period_type: Some(kind),
+            period: signed(period),
+            id: random_id().into(),
+        }
+    }
+
+    fn dictionary(self) -> proto::Dictionary {
+        proto::Dictionary {
+            mappings: self.mappings.entries(),
+            locations: self.locations.entries(),
+            functions: self.functions.entries(),
+            links: vec![()],
+            strings: self.strings.entries(),
+            attributes: self.attributes.entries(),
+            stacks: self.stacks.entries(),
+        }
+    }
+}
+
+impl Otlp {
+    /// A cgroup, in the terms of OpenTelemetry's semantic conventions.
+    fn resource(&self, profile: &Profile, path: &str, host: &str) -> proto::Resource {
+        let service = service_name(profile, path);
+        let mut all = BTreeMap::from([("service.name", &*service), ("host.name", host)]);
+        all.extend(self.labels.iter().map(|(name, value)| (&**name, &**value)));
+        all.insert("process.linux.cgroup", path);
+        if let Some(container) = profile.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref()) {
+            let known = [
+                ("container.id", &container.id),
+                (if container.pod.is_some() { "k8s.container.name" } else { "container.name" }, &container.name),
+                ("k8s.pod.name", &container.pod),
+                ("k8s.namespace.name", &container.namespace),
+            ];
+            all.extend(known.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?))));
+        }
+        let attributes =
+            all.into_iter().map(|(key, value)| proto::KeyValue { key: key.into(), value: Some(text(value)) });
+        proto::Resource { attributes: attributes.collect() }
+    }
+}
+
+impl Sink for Otlp {
+    fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>> {
+        let (mut tables, mut resources, host) = (Tables::default(), Vec::new(), host_name());
+        for (path, columns) in series(profile) {
+            let scope = Some(proto::Scope { name: "profiler".into(), version: env!("CARGO_PKG_VERSION").into() });
+            let profiles = columns.iter().map(|(&column, rows)| tables.profile(profile, column, rows)).collect();
+            let scopes = vec![proto::ScopeProfiles { scope, profiles }];
+            resources.push(proto::ResourceProfiles { resource: Some(self.resource(profile, path, &host)), scopes });
+        }
+        if resources.is_empty() {
+            return Ok(None);
+        }
+        let mut body = GzEncoder::new(Vec::new(), Compression::fast());
+        body.write_all(&proto::Request { resources, dictionary: Some(tables.dictionary()) }.encode_to_vec())?;
+        Ok(Some(body.finish()?))
+    }
+
+    /// The specification allows another attempt after these four statuses alone, and none after a partial success.
+    fn deliver(&self, parcel: &Parcel) -> Result<(), Failure> {
+        let headers = [("content-type", "application/x-protobuf"), ("content-encoding", "gzip")];
+        let answer = self.receiver.post(&headers, &parcel.body, |status| matches!(status, 429 | 502..=504))?;
+        match proto::Response::decode(&answer[..]).ok().and_then(|response| response.partial_success) {
+            Some(partial) if partial.rejected_profiles > 0 => {
+                Err(Failure::Final(format!("the receiver rejected some profiles: {:.200}", partial.message)))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What `/metrics` and `/healthz` say. The capture thread writes it, and the server reads it.
+
+mod cgroups;
+mod text;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::budget::Budget;
+use super::export::Export;
+use super::{Settings, usage};
+use crate::capture::{Health, Unnamed};
+use crate::profile::Profile;
+use cgroups::Cgroups;
+pub use cgroups::owner;
+use text::{Seconds, Text, label, labels};
+
+pub struct Status {
+    pub cgroups: Cgroups,
+    /// The samples and events up to the last cut, and those since.
+    closed: Profile,
+    open: Profile,
+    whole_and_truncated: [u64; 2],
+    pub health: Health,
+    /// The programs' time in captures that have been replaced.
+    retired_ns: BTreeMap<&'static str, u64>,
+    cpu: Duration,
+    pub drained: Instant,
+    budget: Budget,
+}
+
+fn overall(profile: &Profile) -> Profile {
+    Profile { samples: profile.samples.clone(), events: profile.events.clone(), ..Profile::default() }
+}
+
+impl Status {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            cgroups: Cgroups::new(settings.max_series, settings.plan.latency.len(), settings.series_grace),
+            closed: Profile::default(),
+            open: Profile::default(),
+            whole_and_truncated: [0; 2],
+            health: Health::default(),
+            retired_ns: BTreeMap::new(),
+            cpu: Duration::ZERO,
+            drained: Instant::now(),
+            budget: Budget::new(settings.max_overhead),
+        }
+    }
+
+    /// Shows the figures since the last cut. Gives the cgroups that have new series.
+    pub fn show_open(&mut self, progress: &Profile) -> Vec<Arc<str>> {
+        self.open = overall(progress);
+        self.cgroups.show_open(progress, Instant::now())
+    }
+
+    pub fn close(&mut self, piece: &Unnamed, exists: impl Fn(&str) -> bool) {
+        self.open = Profile::default();
+        self.closed.merge(&overall(piece.figures()));
+        self.whole_and_truncated.iter_mut().zip(piece.whole_and_truncated()).for_each(|(sum, more)| *sum += more);
+        self.cgroups.close(piece.figures(), Instant::now(), exists);
+    }
+
+    pub fn show_health(&mut self, health: Health, budget: Budget) {
+        self.cpu = self.cpu.max(usage::cpu(health.worker_pid));
+        (self.drained, self.health, self.budget) = (Instant::now() - health.since_drain, health, budget);
+    }
+
+    /// Keeps the time of the programs whose health was shown last, which others are about to replace.
+    pub fn retire_programs(&mut self) {
+        for (name, ns) in &mut self.health.program_ns {
+            *self.retired_ns.entry(name).or_default() += std::mem::take(ns);
+        }
+    }
+
+    pub fn render(&self, exports: &[Arc<Export>]) -> String {
+        let mut text = Text::default();
+        self.cgroups.write(&mut text);
+        self.write_samples(&mut text);
+        self.write_costs(&mut text);
+        write_exports(exports, &mut text);
+        text.gauge("build_info", "The agent's version.").sample(&[&label("version", env!("CARGO_PKG_VERSION"))], 1);
+        text.out
+    }
+
+    fn write_samples(&self, text: &mut Text) {
+        let mut all = self.closed.clone();
+        all.merge(&self.open);
+        text.counter("samples_total", "Samples and timed waits, by what became of them.");
+        let dropped = all.samples.dropped.values().sum();
+        for (fate, count) in [("kept", all.samples.kept), ("dropped", dropped), ("skipped", all.samples.skipped)] {
+            text.sample(&[&label("fate", fate)], count);
+        }
+        text.counter("dropped_samples_total", "Samples that lost their stack, by reason.");
+        all.samples.dropped.iter().for_each(|(reason, count)| text.sample(&[&label("reason", reason)], count));
+        text.counter("stack_samples_total", "Samples with a stack, by whether it reaches its root.");
+        for (stack, count) in ["whole", "truncated"].into_iter().zip(self.whole_and_truncated) {
+            text.sample(&[&label("stack", stack)], count);
+        }
+        text.counter("event_enabled_seconds_total", "Time for which an event wanted a counter, over all CPUs.");
+        all.events.iter().for_each(|event| text.sample(&[&label("event", &event.key)], Seconds(event.enabled_ns)));
+        text.counter("event_running_seconds_total", "Time for which an event had a counter, over all CPUs.");
+        all.events.iter().for_each(|event| text.sample(&[&label("event", &event.key)], Seconds(event.running_ns)));
+    }
+
+    fn write_costs(&self, text: &mut Text) {
+        let Self { health, budget, .. } = self;
+        text.counter("agent_cpu_seconds_total", "CPU time of the agent's processes.")
+            .sample(&[], self.cpu.as_secs_f64());
+        text.gauge("agent_resident_memory_bytes", "Resident memory of the agent's processes.")
+            .sample(&[], usage::resident_bytes(health.worker_pid));
+        text.counter("ebpf_seconds_total", "Time in the eBPF programs, from the runs that they timed.");
+        for (name, ns) in &health.program_ns {
+            text.sample(&[&label("source", name)], Seconds(ns + self.retired_ns.get(name).unwrap_or(&0)));
+        }
+        text.gauge("table_fill_ratio", "How full the last drain found the fuller kernel table.")
+            .sample(&[], health.table_fill);
+        text.gauge("known_stacks", "Halves of stacks that need not cross from the kernel again.")
+            .sample(&[], health.known_stacks);
+        text.gauge("drain_duration_seconds", "How long the last drain took.")
+            .sample(&[], health.drain_time.as_secs_f64());
+        text.gauge("drain_age_seconds", "How long ago the last drain began.")
+            .sample(&[], self.drained.elapsed().as_secs_f64());
+        text.gauge("overhead_ratio", "The agent's share of the watched CPUs in the last interval, eBPF included.")
+            .sample(&[], budget.spent);
+        text.gauge("overhead_budget_ratio", "The share that --max-overhead allows.").sample(&[], budget.limit);
+        text.gauge("sampling_divisor", "What the sampling rate is divided by, to keep within the budget.")
+            .sample(&[], budget.divisor);
+        text.gauge("over_budget", "The largest cost, while a lower rate is not enough.");
+        budget.culprit.iter().for_each(|culprit| text.sample(&[&label("source", culprit)], 1));
+    }
+}
+
+fn write_exports(exports: &[Arc<Export>], text: &mut Text) {
+    let tallies: Vec<_> = exports.iter().map(|export| (export.name, export.tally())).collect();
+    let outcomes = || {
+        tallies.iter().flat_map(|(name, tally)| {
+            let all = [("sent", tally.sent), ("rejected", tally.rejected), ("overflowed", tally.overflowed)];
+            all.map(|(outcome, amount)| (labels([("export", *name), ("outcome", outcome)]), amount))
+        })
+    };
+    text.counter("export_intervals_total", "Intervals that have left an export's queue, by outcome.");
+    outcomes().for_each(|(labels, amount)| text.sample(&[&labels], amount.intervals));
+    text.counter("export_samples_total", "The samples in those intervals.");
+    outcomes().for_each(|(labels, amount)| text.sample(&[&labels], amount.samples));
+    text.counter("export_failures_total", "Attempts that failed, whether or not another followed.");
+    tallies.iter().for_each(|(name, tally)| text.sample(&[&label("export", name)], tally.failures));
+    text.gauge("export_queue_bytes", "What waits in an export's queue, or is being sent.");
+    tallies.iter().for_each(|(name, tally)| text.sample(&[&label("export", name)], tally.queued_bytes));
+}
