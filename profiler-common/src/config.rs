@@ -162,6 +162,7 @@ offsets! {
     node_name = "kernfs_node.name",
     mm_tree = "mm_struct.mm_mt.ma_root",
     mm_vdso = "mm_struct.context.vdso",
+    mm_changes = "mm_struct.mm_lock_seq" | "",
     mm_code = "mm_struct.start_code",
     vma_start = "vm_area_struct.vm_start",
     vma_end = "vm_area_struct.vm_end",

@@ -35,7 +35,9 @@ pub struct Header {
 }
 
 /// In place of a file's id: the vDSO.
-pub const VDSO: u64 = 0x7664_736f << 32;
+pub const VDSO: u64 = IS_FILE | 0x7664_736f << 32;
+/// This bit is set in the id of a file, and clear in that of generated code.
+pub const IS_FILE: u64 = 1 << 63;
 
 /// A user frame. For a caller, `offset` points into the call instruction.
 #[repr(C)]

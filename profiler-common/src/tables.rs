@@ -229,6 +229,7 @@ pub struct StackIds {
 }
 
 /// Where a file's unwind table is: `rows` words from `start` in arena number `arena`, and its rules right after.
+/// With no rows it says that a table could not be had.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TablePlace {

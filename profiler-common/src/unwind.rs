@@ -165,7 +165,8 @@ fn caller(arch: Arch, rule: Rule, at: &Registers, mut read: impl FnMut(u64) -> O
         _ => return None,
     };
     // Stacks grow down. Only Go and coroutines link one stack to another, and they do it by frame pointer.
-    if cfa < at.sp && (origin, at.origin) != (origin::GUESS, origin::GUESS) {
+    // A small number in that register is no address, and trying to read there would cost a page fault.
+    if cfa < at.sp && ((origin, at.origin) != (origin::GUESS, origin::GUESS) || cfa < 1 << 16) {
         return None;
     }
     let fp = if fp_at == 0 { at.fp } else { read(cfa.wrapping_add_signed(fp_at))? };

@@ -1,12 +1,13 @@
 //! The layout of `struct pt_regs`.
 
-use profiler_common::unwind::{Arch, Registers, origin};
+use profiler_common::unwind::{Registers, origin};
 
 use crate::sys::{self, Typed};
 
 #[cfg(bpf_target_arch = "x86_64")]
 mod layout {
-    pub const ARCH: super::Arch = super::Arch::X86_64;
+    #[cfg(not(feature = "baseline"))]
+    pub const ARCH: profiler_common::unwind::Arch = profiler_common::unwind::Arch::X86_64;
     pub const FP: u32 = 32;
     pub const LR: u32 = FP;
     pub const PC: u32 = 128;
@@ -21,7 +22,8 @@ mod layout {
 
 #[cfg(bpf_target_arch = "aarch64")]
 mod layout {
-    pub const ARCH: super::Arch = super::Arch::Arm64;
+    #[cfg(not(feature = "baseline"))]
+    pub const ARCH: profiler_common::unwind::Arch = profiler_common::unwind::Arch::Arm64;
     pub const FP: u32 = 232;
     pub const LR: u32 = 240;
     pub const SP: u32 = 248;
@@ -33,26 +35,26 @@ mod layout {
     pub const POPPED_ON_RETURN: u64 = 0;
 }
 
-pub use layout::{ARCH, POPPED_ON_RETURN, SP};
+pub use layout::*;
 
 /// Whether these are the registers of kernel code, which lives in the upper half of the address space.
 #[inline(always)]
 pub fn in_kernel(saved: Typed) -> bool {
-    saved.get::<i64>(layout::PC) < 0
+    saved.get::<i64>(PC) < 0
 }
 
 /// Whether these are the registers of a 64-bit program.
 #[inline(always)]
 pub fn is_64_bit(saved: Typed) -> bool {
-    sys::peek::<u64>(saved.address(), layout::MODE) & layout::MODE_MASK == layout::USER_64
+    sys::peek::<u64>(saved.address(), MODE) & MODE_MASK == USER_64
 }
 
 /// Starts a walk from saved registers.
 #[inline(always)]
 pub fn start(saved: Typed, registers: &mut Registers) {
-    registers.pc = saved.get(layout::PC);
-    registers.sp = saved.get(layout::SP);
-    registers.fp = saved.get(layout::FP);
-    registers.lr = saved.get(layout::LR);
+    registers.pc = saved.get(PC);
+    registers.sp = saved.get(SP);
+    registers.fp = saved.get(FP);
+    registers.lr = saved.get(LR);
     registers.origin = origin::INTERRUPT;
 }

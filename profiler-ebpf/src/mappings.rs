@@ -1,6 +1,6 @@
 //! From a user address to a file and an offset in it, by the mappings of this very moment.
 //!
-//! Nothing is kept per process, so exec, fork, `dlopen` and reused PIDs need no tracking, and the same code has the
+//! Nothing is tracked per process, so exec, fork, `dlopen` and reused PIDs need no care, and the same code has the
 //! same frames in every process.
 
 use aya_ebpf::EbpfContext;
@@ -16,6 +16,7 @@ use crate::{ring, stack};
 
 /// One executable mapping.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Mapping {
     pub start: u64,
     pub len: u64,
@@ -27,9 +28,11 @@ pub struct Mapping {
 /// The mappings that a walk has met, and room to find more.
 #[repr(C)]
 pub struct Mappings {
-    pub recent: [Mapping; 4],
-    /// How many were found in this walk.
-    pub found: u64,
+    recent: [Mapping; 4],
+    /// How many have been found.
+    found: u64,
+    /// Stands for the process and the state of its mappings.
+    version: u64,
     /// The process's `mm_struct`.
     mm: u64,
     /// What the search is at: a tagged node, and at its end a `vm_area_struct`.
@@ -44,10 +47,21 @@ pub struct Mappings {
 const VM_EXEC: u64 = 4;
 
 impl Mappings {
-    /// Starts over, for the current process.
+    /// Gets ready for the current process. What the last walk found is kept if it was in this process and no mapping has
+    /// changed since, which only kernels that count such changes can tell. It is never kept across a drain, when
+    /// userspace may want a file announced again.
     #[inline(always)]
-    pub fn reset(&mut self) {
-        self.mm = peek(Task::current().0.address(), offset!(task_mm));
+    pub fn begin(&mut self) {
+        let mm = Task::current().0.follow(offset!(task_mm));
+        let counts_changes = offset!(mm_changes) != 0;
+        if counts_changes {
+            let epoch = maps::control().map_or(0, |control| sys::load(&control.epoch));
+            let version = hash::mix(process_id(), epoch << 32 | u64::from(mm.get::<u32>(offset!(mm_changes))));
+            if core::mem::replace(&mut self.version, version) == version {
+                return;
+            }
+        }
+        self.mm = mm.address();
         self.found = 0;
         for mapping in &mut self.recent {
             sys::store(&mut mapping.len, 0);
@@ -110,7 +124,7 @@ fn add(mappings: &mut Mappings, address: u64) -> u64 {
     } else if start == peek::<u64>(mappings.mm, offset!(mm_vdso)) {
         (records::VDSO, start.wrapping_neg())
     } else {
-        (generated_code_id(), 0)
+        (process_id() & !records::IS_FILE, 0)
     };
     let len = mappings.member(offset!(vma_end)) - start;
     mappings.recent[sys::opaque(index) as usize % 4] = Mapping { start, len, bias, file: id };
@@ -134,9 +148,9 @@ fn file_id(file: u64) -> u64 {
     hash::finish(state)
 }
 
-/// The same for all the anonymous code of one process, from one exec to the next.
+/// The same for one process from one exec to the next. It is also the id of its generated code.
 #[inline(always)]
-fn generated_code_id() -> u64 {
+fn process_id() -> u64 {
     let leader = Task::current().0.follow(offset!(task_leader));
     let words = [
         leader.get::<u32>(offset!(task_tgid)).into(),
@@ -199,7 +213,7 @@ pub fn identify(context: RawTracePointContext) -> i32 {
     let Some(control) = maps::control() else { return 0 };
     control.file_id = 0;
     stack::with_scratch(|scratch| {
-        scratch.mappings.reset();
+        scratch.mappings.begin();
         if scratch.mappings.find(sys::argument(context.as_ptr(), 0)) {
             control.file_id = file_id(scratch.mappings.member(offset!(vma_file)));
         }

@@ -48,7 +48,7 @@ pub fn exec(context: BtfTracePointContext) -> i32 {
     // Announcing the program now lets userspace have its tables ready by the first sample.
     if config!(stacks) != 0 && task.place().in_target() {
         stack::with_scratch(|scratch| {
-            scratch.mappings.reset();
+            scratch.mappings.begin();
             scratch.mappings.at(task.0.follow(offset!(task_mm)).get(offset!(mm_code)));
         });
     }

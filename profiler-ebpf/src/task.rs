@@ -101,7 +101,7 @@ impl Task {
     #[inline(always)]
     pub fn describe(self, key: &mut RowKey) {
         key.pid = self.pid();
-        key.comm = peek(self.0.address(), offset!(task_comm));
+        key.comm = [self.0.get(offset!(task_comm)), self.0.get(offset!(task_comm) + 8)];
     }
 }
 

@@ -30,7 +30,7 @@ pub fn time_per_sample() {
                 assert!(profile.share("cpu-clock", |stack| stack.has("f0") && stack.has("main")) > 0.95);
             }
         }
-        // It samples every CPU and filters, so its runs on the other CPUs are left out of the count.
+        // It samples every CPU and filters. Only the runs on the spinner's CPU are counted, but the time of all.
         let script = format!("profile:hz:4999 /pid == {}/ {{ @[ustack] = count(); }}", spinner.id());
         let mut bpftrace = Command::new("unshare");
         let bpftrace = start_peer(

@@ -44,6 +44,11 @@ impl Arenas {
         Ok(self.places.insert(file, Pod(place), 0)?)
     }
 
+    /// Has the programs walk `file` by frame pointers instead of waiting for its table.
+    pub fn do_without(&mut self, file: u64) -> Result<()> {
+        Ok(self.places.insert(file, Pod(TablePlace::default()), 0)?)
+    }
+
     /// Takes tables out of use. Once this returns, no program is still reading them.
     pub fn remove(&mut self, files: &[u64]) -> Result<()> {
         files.iter().try_for_each(|file| self.places.remove(file))?;

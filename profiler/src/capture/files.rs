@@ -56,6 +56,7 @@ pub enum Job {
 }
 
 enum Build {
+    /// With no file, the kernel side is told to do without its table.
     Table(u64, Weak<Binary>),
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
 }
@@ -100,10 +101,9 @@ impl Files {
 
 fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
     for build in queue {
-        if let (Build::Table(id, binary), Some(store)) = (build, &mut store)
-            && let Some(binary) = binary.upgrade()
-            && let Err(error) = store.load(id, &binary)
-        {
+        let (Build::Table(id, binary), Some(store)) = (build, &mut store) else { continue };
+        let binary = binary.upgrade();
+        if let (Err(error), Some(binary)) = (store.load(id, binary.as_ref()), &binary) {
             let _ = note.try_send(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
         }
     }
@@ -147,7 +147,13 @@ impl Opener {
         match job {
             Job::Met { id, code, pid, addresses } => {
                 let found = match addresses.zip(code.path.get()) {
-                    Some((addresses, path)) => self.find(id, pid, &addresses, path).map(Found::File),
+                    Some((addresses, path)) => {
+                        let binary = self.find(id, pid, &addresses, path);
+                        let _ = self
+                            .builds
+                            .try_send(Build::Table(id, binary.as_ref().map(Arc::downgrade).unwrap_or_default()));
+                        binary.map(Found::File)
+                    }
                     None => Self::generated(pid).map(Found::Generated),
                 };
                 match found {

@@ -14,7 +14,7 @@ use crate::bpf::Arenas;
 use crate::symbols::Binary;
 
 struct Entry {
-    /// `None` for a file that has no table.
+    /// `None` for a file whose table could not be had.
     run: Option<Run>,
     /// Alive while samples refer to the file.
     binary: Weak<Binary>,
@@ -32,28 +32,32 @@ impl Store {
         Self { arenas, space: Space::new(bytes), entries: IndexMap::new() }
     }
 
-    /// Makes sure that the kernel side has the table of the file it knows as `id`, if there is one.
-    pub fn load(&mut self, id: u64, binary: &Arc<Binary>) -> Result<()> {
-        let run = match self.entries.shift_remove(&id) {
-            Some(entry) => entry.run,
-            None => self.build(id, binary)?,
-        };
-        self.entries.insert(id, Entry { run, binary: Arc::downgrade(binary) });
-        Ok(())
-    }
-
-    fn build(&mut self, id: u64, binary: &Binary) -> Result<Option<Run>> {
-        let started = std::time::Instant::now();
+    /// Makes sure that the kernel side has the table of the file it knows as `id`, or knows to do without.
+    pub fn load(&mut self, id: u64, binary: Option<&Arc<Binary>>) -> Result<()> {
         if self.entries.len() >= TABLES as usize {
             self.evict(|_, evicted| (evicted >= 64).then_some(()))?.context("too many files have tables")?;
         }
-        let Some(Table { rows, words }) = Table::build(binary.file())? else { return Ok(None) };
+        let built = match (self.entries.shift_remove(&id).and_then(|entry| entry.run), binary) {
+            (None, Some(binary)) => self.build(id, binary).map(Some),
+            (run, _) => Ok(run),
+        };
+        let run = *built.as_ref().unwrap_or(&None);
+        self.entries.insert(id, Entry { run, binary: binary.map(Arc::downgrade).unwrap_or_default() });
+        if run.is_none() {
+            self.arenas.do_without(id)?;
+        }
+        built.map(drop)
+    }
+
+    fn build(&mut self, id: u64, binary: &Binary) -> Result<Run> {
+        let started = std::time::Instant::now();
+        let Table { rows, words } = Table::build(binary.file())?;
         let run =
             self.find_room(words.len() as u32)?.context("there is no room for its table; raise --unwind-memory")?;
         let place = TablePlace { arena: run.arena, start: run.start, rows };
         self.arenas.insert(id, place, &words).inspect_err(|_| self.space.give_back(run))?;
         log::info!("unwind table of {}: {rows} rows in {:.1?}", binary.module.path, started.elapsed());
-        Ok(Some(run))
+        Ok(run)
     }
 
     fn find_room(&mut self, len: u32) -> Result<Option<Run>> {
@@ -68,17 +72,16 @@ impl Store {
 
     /// Drops the tables of unused files, oldest first, until `enough` gives something for the count so far.
     fn evict<T>(&mut self, mut enough: impl FnMut(&mut Space, usize) -> Option<T>) -> Result<Option<T>> {
-        let (mut found, mut count, mut loaded) = (None, 0, Vec::new());
+        let (mut found, mut loaded) = (None, Vec::new());
         self.entries.retain(|&id, entry| {
             if found.is_some() || entry.binary.strong_count() > 0 {
                 return true;
             }
             if let Some(run) = entry.run {
                 self.space.give_back(run);
-                loaded.push(id);
             }
-            count += 1;
-            found = enough(&mut self.space, count);
+            loaded.push(id);
+            found = enough(&mut self.space, loaded.len());
             false
         });
         if !loaded.is_empty() {

@@ -37,15 +37,16 @@ struct Builder<'a> {
 }
 
 impl Table {
-    /// The table of `file`, or `None` if it has no call frame information for this machine.
-    pub fn build(file: &File) -> Result<Option<Self>> {
+    /// The table of `file`. Without call frame information for this machine, it says to guess everywhere.
+    pub fn build(file: &File) -> Result<Self> {
+        let guess = || Ok(Self { rows: 1, words: vec![0, Rule::GUESS.0] });
         let Some(headers) = Headers::read(file).filter(|headers| headers.is_64 && headers.machine == MACHINE) else {
-            return Ok(None);
+            return guess();
         };
-        let Some(addresses) = find_eh_frame(file, &headers) else { return Ok(None) };
+        let Some(addresses) = find_eh_frame(file, &headers) else { return guess() };
         ensure!(addresses.end - addresses.start <= MOST_BYTES, "its .eh_frame is over {} MiB", MOST_BYTES >> 20);
-        let Some(bytes) = read(file, &headers, addresses.clone()) else { return Ok(None) };
-        Self::from_eh_frame(&headers, addresses.start, &bytes).map(Some)
+        let Some(bytes) = read(file, &headers, addresses.clone()) else { return guess() };
+        Self::from_eh_frame(&headers, addresses.start, &bytes)
     }
 
     fn from_eh_frame(headers: &Headers, address: u64, bytes: &[u8]) -> Result<Self> {

@@ -4,11 +4,14 @@
 mod browser;
 mod diff;
 mod like_perf;
+mod like_perf;
+mod names;
 mod names;
 mod page;
 mod pprof;
 mod like_perf;
 mod names;
+mod real_programs;
 mod real_programs;
 mod storms;
 mod top;

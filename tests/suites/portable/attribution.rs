@@ -129,3 +129,33 @@ fn a_clock_for_one_privilege_level_carries_no_time_of_the_other() {
     assert!(profile.total("cpu-clock") + profile.total("cpu-clock#2") < profile.total("cpu-clock#3") * 5 / 4);
     assert!(profile.total("cpu-clock") > 0 && profile.total("cpu-clock#2") > 0);
 }
+
+#[test]
+fn a_pattern_takes_in_later_cgroups_with_no_more_descriptors() {
+    let parent = Cgroup::new("each");
+    let (early, idle) = (parent.child("web-1"), parent.child("web-idle"));
+    let pattern = format!("{}/web-.{{1,4}}", parent.path());
+    let live = Live::start(["stat", "-e", "page-faults,cs", "-x,", "-o", "/dev/stderr", "--for-each-cgroup", &pattern]);
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", live.process.id())).unwrap().count();
+    let before = descriptors();
+    let (later, other) = (parent.child("web-2"), parent.child("db"));
+    let (below, _many) =
+        (later.child("worker"), (0..50).map(|n| parent.child(&format!("web-x{n}"))).collect::<Vec<_>>());
+    for (cgroup, faults) in [(&early, "20000"), (&below, "40000"), (&other, "10000")] {
+        Gated::start(cgroup.command(workload("paths")).args([faults, "1", "0"])).work();
+    }
+    assert!(descriptors() <= before + 4);
+    let profile = live.stop();
+    profile.assert_adds_up();
+    assert_near(profile.total("page-faults"), 60_000, 1.5);
+    let row = |cgroup: &Cgroup| {
+        let mut rows = profile.stderr.lines().map(|line| line.split(',').collect::<Vec<_>>());
+        let is_its = |row: &Vec<&str>| {
+            row.len() > 3 && row[2] == "page-faults" && row[3].trim_start_matches('/') == &cgroup.path()[1..]
+        };
+        rows.find(is_its).map(|row| row[0].parse::<u64>().unwrap_or(0))
+    };
+    assert_near(row(&early).unwrap_or_else(|| panic!("{}", profile.stderr)), 20_000, 1.5);
+    assert_near(row(&later).unwrap(), 40_000, 1.5);
+    assert_eq!([row(&idle), row(&other)], [Some(0), None]);
+}

@@ -72,9 +72,8 @@ fn check_plugins(mode: &str) {
     let in_plugin = |stack: &Stack| stack.user_leaf().starts_with("work_") || stack.user_leaf().starts_with("[plugin_");
     for work in ["work_a", "work_b"] {
         profile.assert_among(in_plugin, 0.25, |stack| stack.has(work));
-        // A library's first samples can come before its unwind table. Frame pointers then decide: the stack is
-        // marked as cut, or on arm64 lacks the caller of a leaf that has no frame.
-        profile.assert_among(|stack| stack.has(work), 1.0, |stack| in_main(stack) || stack.has("[truncated]"));
+        // A library's first samples can come before its unwind table, and are marked.
+        profile.assert_among(|stack| stack.has(work), 1.0, |stack| stack.has("run") || stack.has("[truncated]"));
     }
 }
 
