@@ -1,6 +1,6 @@
-//! `cargo xtask bench`: builds for release, and runs the measurements of `tests/bench` here and in guests.
+//! `cargo xtask bench` and `soak`: long runs of the release binary, here and in guests.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +10,7 @@ use crate::arch::Arch;
 use crate::cargo::{self, Built};
 use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
-use crate::{ebpf, files, tools};
+use crate::{dist, ebpf, files, tools};
 
 const ROWS: [&str; 11] =
     ["sample", "start", "redis", "serve", "runq", "switch", "crowd", "growth", "page", "maps", "instructions"];
@@ -26,10 +26,23 @@ pub struct Args {
     long_rounds: u32,
 }
 
-/// The profiler is built for release. The measuring program need not be.
-fn build(arch: Arch) -> Result<(Built, Built)> {
-    let profiler = Built::by(cargo::build_for(arch)?.args(["--release", "--bin", "profiler"]))?;
-    Ok((profiler, Built::by(cargo::build_for(arch)?.args(["--workspace", "--bin", "bench"]))?))
+/// The profiler as it is shipped, and a binary or test of `tests`, which need not be fast.
+fn build(arch: Arch, target: [&str; 2]) -> Result<(PathBuf, Built)> {
+    Ok((dist::static_binary(arch)?, Built::by(cargo::build_for(arch)?.arg("--workspace").args(target))?))
+}
+
+#[derive(clap::Args)]
+pub struct SoakArgs {
+    #[arg(long, default_value_t = 20)]
+    minutes: u32,
+}
+
+pub fn soak(args: &SoakArgs) -> Result<()> {
+    ebpf::refresh()?;
+    let (profiler, suite) = build(Arch::HOST, ["--test", "host"])?;
+    let variables =
+        [("PROFILER_BIN", profiler.into()), ("PROFILER_SOAK_SECONDS", (args.minutes * 60).to_string().into())];
+    as_root(suite.executable("host")?, &variables).args(["--nocapture", "soak::"]).run_as_is()
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -37,10 +50,10 @@ pub fn main(args: &Args) -> Result<()> {
     ebpf::refresh()?;
     let rows: Vec<_> =
         ROWS.into_iter().filter(|&row| args.rows.is_empty() || args.rows.iter().any(|wanted| wanted == row)).collect();
-    let (profiler, bench) = build(Arch::HOST)?;
+    let (profiler, bench) = build(Arch::HOST, ["--bin", "bench"])?;
     let variables = [
         ("PATH", tools::path()),
-        ("PROFILER_BIN", profiler.executable("profiler")?.into()),
+        ("PROFILER_BIN", profiler.into()),
         ("PROFILER_BASELINE", ebpf::baseline()?.into()),
         ("PROFILER_LONG_ROUNDS", args.long_rounds.to_string().into()),
     ];
@@ -57,10 +70,10 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 fn machine(guest: &Guest, cpus: u32) -> Result<Machine> {
-    let (profiler, bench) = build(guest.arch())?;
+    let (profiler, bench) = build(guest.arch(), ["--bin", "bench"])?;
     let mut machine = Machine::new(guest)?;
     (machine.cpus, machine.timeout) = (cpus, Duration::from_secs(1800));
-    machine.image.add_as(profiler.executable("profiler")?, Path::new("/bin/profiler"))?;
+    machine.image.add_as(&profiler, Path::new("/bin/profiler"))?;
     machine.image.add_as(bench.executable("bench")?, Path::new("/bin/bench"))?;
     for workload in files::below(bench.workloads.as_deref().context("cargo did not build the workloads")?)? {
         machine.image.add(&workload)?;

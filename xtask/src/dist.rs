@@ -41,7 +41,8 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn static_binary(arch: Arch) -> Result<PathBuf> {
+/// The binary that is shipped, and measured.
+pub fn static_binary(arch: Arch) -> Result<PathBuf> {
     let mut build = cargo::build_for(arch)?;
     build.args(["--release", "--bin", "profiler", "--config=profile.release.strip=true"]);
     if arch == Arch::HOST {

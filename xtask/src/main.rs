@@ -29,6 +29,8 @@ enum Task {
     Test(test::Args),
     /// Measure the overhead, beside perf, bpftrace and libbpf-tools
     Bench(bench::Args),
+    /// Check that the agent's memory stays flat while cgroups and processes come and go
+    Soak(bench::SoakArgs),
     /// Rebuild the checked-in eBPF objects
     Ebpf(ebpf::Args),
     /// Build archives with static binaries, man pages and shell completions
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::main(&args).map(succeeded),
         Task::Dist(args) => dist::main(&args).map(succeeded),
         Task::Bench(args) => bench::main(&args).map(succeeded),
+        Task::Soak(args) => bench::soak(&args).map(succeeded),
         Task::Ebpf(args) => ebpf::main(&args).map(succeeded),
     };
     outcome.unwrap_or_else(|error| {
