@@ -1,6 +1,8 @@
 //! Compiles each `workloads/NAME.c` to `$OUT_DIR/NAME` for the target architecture.
 //!
 //! A first line of the form `// cflags: -O1 -pthread` gives that file's flags.
+//!
+//! It also finds the message types that Pyroscope and OpenTelemetry publish.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,6 +10,9 @@ use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=workloads");
+    // The generated code asks after features of the crate that it came from.
+    println!("cargo::rustc-check-cfg=cfg(feature, values(any()))");
+    find_sources([("OTLP_SOURCE", "/opentelemetry-proto-0.33.1"), ("PYROSCOPE_SOURCE", "/pyroscope-2.1.5")]);
     let out = PathBuf::from(variable("OUT_DIR"));
     let compiler = match variable("TARGET") == variable("HOST") {
         true => "gcc".to_owned(),
@@ -18,6 +23,20 @@ fn main() {
         if source.extension().is_some_and(|ending| ending == "c") {
             compile(&compiler, &source, &out);
         }
+    }
+}
+
+/// Sets each variable to the folder of a package's source, which cargo downloads if need be.
+fn find_sources(wanted: [(&str, &str); 2]) {
+    let mut cargo = Command::new(variable("CARGO"));
+    let listed = cargo.args(["metadata", "--locked", "--format-version=1"]).output().expect("cargo metadata");
+    assert!(listed.status.success(), "cargo metadata: {}", String::from_utf8_lossy(&listed.stderr));
+    let listed = String::from_utf8_lossy(&listed.stdout);
+    for (name, package) in wanted {
+        let mut folders = listed.split('"').filter_map(|text| text.strip_suffix("/Cargo.toml"));
+        let folder = folders.find(|folder| folder.ends_with(package)).unwrap_or_else(|| panic!("no {package}"));
+        println!("cargo::rerun-if-changed={folder}/Cargo.toml");
+        println!("cargo::rustc-env={name}={folder}");
     }
 }
 

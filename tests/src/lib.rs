@@ -1,5 +1,6 @@
 //! What the end-to-end suites share. Everything here panics on failure, which fails the calling test.
 
+mod agent;
 mod capture;
 mod cgroup;
 mod guest;
@@ -9,6 +10,7 @@ mod process;
 mod profile;
 mod test_pmu;
 
+pub use agent::{Agent, Answer, Metrics, http_get};
 pub use capture::{Run, capture, profiler, profiler_path, workload};
 pub use cgroup::Cgroup;
 pub use guest::{guest_name, in_guest, require_guest};

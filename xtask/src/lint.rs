@@ -25,6 +25,7 @@ pub fn all() -> Result<()> {
         .args(["vet", "tests/workloads/go_profile.go"])
         .run()?;
     page_script()?;
+    deploy_files()?;
 
     let deny = ["--", "--deny", "warnings"];
     // --all-targets alone leaves out the suites that plain `cargo test` does not run.
@@ -43,6 +44,16 @@ fn page_script() -> Result<()> {
     let mut eslint = linter(tool("eslint"), &["*.js"])?;
     eslint.env("NODE_PATH", tools::node_modules()).arg(format!("--config={FOLDER}/eslint.config.cjs")).run()?;
     Command::new(tool("tsc")).env("PATH", tools::path()).arg("--project").arg(files::checkout().join(FOLDER)).run()
+}
+
+/// The `host` suite checks the systemd unit and the dashboard, which takes the binary.
+fn deploy_files() -> Result<()> {
+    let (dockerfile, manifest) =
+        (files::checkout().join("deploy/Dockerfile"), files::checkout().join("deploy/daemonset.yaml"));
+    let mut lint = Command::new(tools::node_modules().join(".bin/dockerfile-utils"));
+    let findings = lint.env("PATH", tools::path()).arg("lint").arg(dockerfile).text()?;
+    ensure!(findings.trim().is_empty(), "deploy/Dockerfile: {findings}");
+    Command::new(tools::kubernetes_validate()?).arg("--strict").arg(manifest).run()
 }
 
 /// A command that runs `program` on the checkout's files that match `patterns`.

@@ -28,12 +28,15 @@ const DEBIAN: &[&str] = &[
     "lld",
     "nginx-light",
     "nodejs",
+    "openssl",
     "postgresql",
     "prometheus",
+    "python3-venv",
     "redis-server",
     "redis-tools",
     "runc",
     "shellcheck",
+    "systemd",
     "tmux",
     "wrk",
 ];
@@ -41,8 +44,15 @@ const DEBIAN: &[&str] = &[
 /// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.
 const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("nodejs", "npm")];
 
-/// npm packages that check the HTML page's script. Building and installing need none of them.
-const NPM: &[&str] = &["@eslint/js@9.39.5", "eslint@9.39.5", "globals@17.15.1", "prettier@3.10.3", "typescript@5.9.3"];
+/// npm packages that check the HTML page's script and the Dockerfile. Building and installing need none of them.
+const NPM: &[&str] = &[
+    "@eslint/js@9.39.5",
+    "dockerfile-utils@0.16.3",
+    "eslint@9.39.5",
+    "globals@17.15.1",
+    "prettier@3.10.3",
+    "typescript@5.9.3",
+];
 
 /// Debian packages for building the eBPF objects.
 pub const EBPF: &[&str] = &["llvm"];
@@ -126,6 +136,20 @@ fn npm() -> Result<()> {
     let _lock = files::lock_cache()?;
     let options = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"];
     Command::new("npm").env("PATH", path()).args(options).arg(prefix).args(NPM).run()
+}
+
+/// The program that checks manifests against Kubernetes's schemas, which it carries with it.
+pub fn kubernetes_validate() -> Result<PathBuf> {
+    const PACKAGE: &str = "kubernetes-validate==1.37.0";
+    let prefix = files::cache().join("python");
+    let program = prefix.join("bin/kubernetes-validate");
+    if !program.exists() {
+        eprintln!("installing with pip into {}: {PACKAGE}", prefix.display());
+        let _lock = files::lock_cache()?;
+        Command::new("python3").args(["-m", "venv"]).arg(&prefix).run()?;
+        Command::new(prefix.join("bin/pip")).args(["install", "--quiet", PACKAGE]).run()?;
+    }
+    Ok(program)
 }
 
 fn conda_prefix(package: &str) -> PathBuf {

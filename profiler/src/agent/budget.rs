@@ -31,8 +31,10 @@ impl Budget {
     pub fn after(self, costs: &[(&'static str, f64)], samples_per_second: f64) -> Self {
         let spent: f64 = costs.iter().map(|(_, cost)| cost).sum();
         let variable: f64 = costs.iter().filter(|(name, _)| FOLLOW_RATE.contains(name)).map(|(_, cost)| cost).sum();
-        let room = (self.limit * AIM - (spent - variable)).max(self.limit * SPARED);
         let (over, now) = (spent > self.limit, f64::from(self.divisor));
+        // Rarer samples find colder caches, and some of the process's cost is fixed, so a cut can fall short.
+        let aim = if over && self.spent > self.limit { AIM / 3.0 } else { AIM };
+        let room = (self.limit * aim - (spent - variable)).max(self.limit * SPARED);
         let fitting = (now * variable / room).ceil();
         let divisor = if over {
             fitting.min(now * samples_per_second / FEWEST_SAMPLES).max(now)

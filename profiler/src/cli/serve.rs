@@ -26,7 +26,7 @@ const MAX_STACKS: usize = 100_000;
 /// Capture continuously, for Prometheus, Pyroscope, Parca or OpenTelemetry
 ///
 /// Takes the whole host unless given a target, and serves /metrics, /debug/pprof/profile, /healthz and, at /, a page of
-/// the last minute. Stacks get names only when a client or an export wants them, and a profile holds at most 100000
+/// the last minute. Stacks get names only when a client or an export wants them, and an interval holds at most 100000
 /// unless --max-stacks says otherwise.
 #[derive(clap::Args)]
 #[command(after_help = "Each option is also a key of the --config file, and a variable such as PROFILER_MAX_OVERHEAD.

@@ -2,6 +2,7 @@
 
 profiler_tests::guests_only!();
 
+mod agent;
 mod events;
 mod machine;
 mod names;

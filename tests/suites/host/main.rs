@@ -1,6 +1,7 @@
 //! Tests that need Debian's programs, such as perf, redis and Go, and so run on the host alone. They may profile only
 //! processes and cgroups that they made.
 
+mod agent;
 mod browser;
 mod diff;
 mod like_perf;
@@ -9,8 +10,6 @@ mod names;
 mod names;
 mod page;
 mod pprof;
-mod like_perf;
-mod names;
 mod real_programs;
 mod real_programs;
 mod storms;

@@ -1,6 +1,7 @@
 //! Tests that run on the host and in every guest. They may use only our workloads and busybox applets, and may
 //! profile only processes and cgroups that they made.
 
+mod agent;
 mod attribution;
 mod events;
 mod failures;

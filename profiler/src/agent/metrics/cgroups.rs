@@ -107,7 +107,7 @@ impl Cgroups {
         if let Some(home) = self.folded.get(path) {
             return home.clone();
         }
-        if self.series.contains_key(path) || self.series.len() + 1 < room - room / 10 || &**path == "/" {
+        if self.series.contains_key(path) || self.series.len() + 1 < room - room.div_ceil(10) || &**path == "/" {
             return path.clone();
         }
         let fits = |ancestor: &&str| self.series.len() + 1 < room || self.series.contains_key(*ancestor);
