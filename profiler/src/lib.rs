@@ -1,7 +1,5 @@
 //! An eBPF profiler for whole containers. The product is the `profiler` binary; this library only hosts it.
 
-#![allow(dead_code, reason = "the stages are not all connected yet")]
-
 mod agent;
 mod bpf;
 mod capture;

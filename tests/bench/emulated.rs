@@ -71,7 +71,7 @@ pub fn map_memory() {
     for cgroups in [1, 5000] {
         (1..cgroups).for_each(|index| std::fs::create_dir(parent.dir().join(index.to_string())).unwrap());
         for command in [&["record", "--unwind", "fp"][..], &["latency", "runq"]] {
-            let live = Live::start([command, &["-a", "-v"]].concat());
+            let live = Live::start([command, &["-a", "-vv"]].concat());
             let bytes = Objects::of(live.process.id()).map_bytes;
             let log = live.stop().stderr;
             let drain = log

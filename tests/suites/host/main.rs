@@ -12,6 +12,7 @@ mod page;
 mod pprof;
 mod real_programs;
 mod real_programs;
+mod soak;
 mod storms;
 mod top;
 mod top_ten;
