@@ -20,7 +20,8 @@ impl Live {
     #[track_caller]
     pub fn start(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
-        let log = File::create(folder.path().join("stderr")).expect("a log file");
+        // Appended to, or stderr would overwrite what `-o /dev/stderr` wrote.
+        let log = File::options().create(true).append(true).open(folder.path().join("stderr")).expect("a log file");
         let process =
             Guard::spawn(profiler().args(args).args(["-v", "-o"]).arg(folder.path().join("profile.json")).stderr(log));
         let mut live = Self { process, folder };

@@ -17,7 +17,8 @@ pub fn all() -> Result<()> {
     linter("cppcheck", &["*.c"])?.args(c_options).arg("-D__x86_64__").run()?;
     linter("shellcheck", &["*.sh", ".ci/run"])?.run()?;
     linter("actionlint", &[".github/workflows/*"])?.run()?;
-    let unformatted = linter("gofmt", &["*.go"])?.arg("-l").text()?;
+    let mut gofmt = Command::new("gofmt");
+    let unformatted = gofmt.current_dir(files::checkout()).arg("-l").args(listed(&["*.go"])?).text()?;
     ensure!(unformatted.trim().is_empty(), "run `gofmt -w` on {unformatted}");
     Command::new("go")
         .env("PATH", tools::path())
@@ -58,11 +59,15 @@ fn deploy_files() -> Result<()> {
 
 /// A command that runs `program` on the checkout's files that match `patterns`.
 fn linter(program: impl AsRef<OsStr>, patterns: &[&str]) -> Result<Command> {
+    let mut command = Command::new(program);
+    command.current_dir(files::checkout()).env("PATH", tools::path()).args(listed(patterns)?);
+    Ok(command)
+}
+
+/// The checkout's files that match `patterns`, relative to it.
+fn listed(patterns: &[&str]) -> Result<Vec<String>> {
     let mut git = Command::new("git");
     git.current_dir(files::checkout()).args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
     let listed = git.args(patterns).text()?;
-    let mut command = Command::new(program);
-    command.current_dir(files::checkout()).env("PATH", tools::path());
-    command.args(listed.split_terminator('\0').filter(|file| files::checkout().join(file).exists()));
-    Ok(command)
+    Ok(listed.split_terminator('\0').filter(|file| files::checkout().join(file).exists()).map(String::from).collect())
 }

@@ -47,10 +47,6 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// For each file offset its functions, outermost first; none if it has no name.
     pub fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<Vec<Symbol>> {
         self.files.name(binary, offsets, &mut self.notes)

@@ -41,7 +41,7 @@ fn a_build_id_folder_inside_comes_before_one_outside() {
     folder.sh("objcopy --strip-debug --redefine-sym hidden=outside split renamed");
     host.write(&indexed, fs::read(folder.path("renamed")).unwrap());
     let look = || {
-        let mut symbolizer = Symbolizer::new();
+        let mut symbolizer = Symbolizer::default();
         symbolizer.files.finder.directories = vec![host.path("")];
         name(&mut symbolizer, &folder.binary("app"), folder.offset("hidden"))
     };
@@ -83,7 +83,7 @@ fn names_a_saved_profile_from_a_debug_file_alone() {
         let place = Place::File { module: folder.binary("app").module.clone(), offset: folder.offset("hidden") };
         let unnamed = Frame { place, symbols: vec![] };
         let named = Frame {
-            symbols: Symbolizer::new().name_file(&folder.binary("full"), &[folder.offset("hidden")]).remove(0),
+            symbols: Symbolizer::default().name_file(&folder.binary("full"), &[folder.offset("hidden")]).remove(0),
             ..unnamed.clone()
         };
         let mut profile = Profile::default();
@@ -127,7 +127,7 @@ fn debuginfod_tries_each_server_and_keeps_the_file() {
     ];
     let urls = servers.each_ref().map(|(url, _)| url.as_str()).join("  ");
     for expected_notes in [&["answered 500", "another build id"][..], &[]] {
-        let mut symbolizer = Symbolizer::new();
+        let mut symbolizer = Symbolizer::default();
         symbolizer.files.finder.servers = Debuginfod::new(&urls, folder.path("cache"));
         assert_eq!(name(&mut symbolizer, &folder.binary("app"), folder.offset("hidden")), with_lines().0);
         let notes = symbolizer.take_notes();

@@ -14,7 +14,7 @@ fn names(symbolizer: &mut Symbolizer, folder: &Folder, addresses: &[u64]) -> Vec
 
 #[test]
 fn follows_a_map_as_it_grows_and_is_rewritten() {
-    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::new());
+    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::default());
     folder.write(MAP, "1000 100 JS:*old a.js:1\nrubbish\n0x0000000000002000 0x10  void Shop.add()\r\n3000 10 hal");
     let look = |symbolizer: &mut Symbolizer| names(symbolizer, &folder, &[0x1000, 0x1080, 0x200f, 0x2010, 0x3000]);
     assert_eq!(look(&mut symbolizer), ["JS:*old a.js:1", "JS:*old a.js:1", "void Shop.add()", "-", "-"]);
@@ -30,7 +30,7 @@ fn follows_a_map_as_it_grows_and_is_rewritten() {
 
 #[test]
 fn a_map_from_before_the_process_is_not_used() {
-    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::new());
+    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::default());
     folder.write(MAP, "1000 10 stale\n");
     folder.sh(&format!("touch -d '1 minute ago' {MAP}"));
     let start_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
@@ -44,12 +44,12 @@ fn a_map_outlives_its_container() {
     folder.write(MAP, "1000 10 kept\n");
     let process = JitProcess::new(folder.root(), 7, 0);
     drop(folder);
-    assert_eq!(Symbolizer::new().name_generated(&process, &[0x1000]), [Some("kept".into())]);
+    assert_eq!(Symbolizer::default().name_generated(&process, &[0x1000]), [Some("kept".into())]);
 }
 
 #[test]
 fn of_a_huge_map_the_end_is_read() {
-    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::new());
+    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::default());
     folder.write(MAP, "1000 10 first\n");
     folder.sh(&format!("truncate -s 1T {MAP}; printf '\\n2000 10 last\\n' >> {MAP}"));
     assert_eq!(names(&mut symbolizer, &folder, &[0x1000, 0x2000]), ["-", "last"]);
@@ -58,7 +58,7 @@ fn of_a_huge_map_the_end_is_read() {
 
 #[test]
 fn the_oldest_of_too_many_lines_go() {
-    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::new());
+    let (folder, mut symbolizer) = (Folder::new(), Symbolizer::default());
     folder.write(MAP, (1..=500_000).map(|number| format!("{number:x} 1 f{number}\n")).collect::<String>());
     assert_eq!(names(&mut symbolizer, &folder, &[1, 400_000, 500_000]), ["-", "f400000", "f500000"]);
     assert_eq!(symbolizer.take_notes().len(), 1);

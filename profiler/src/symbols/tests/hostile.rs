@@ -12,7 +12,7 @@ fn a_section_that_inflates_without_bound_costs_only_the_lines() {
     let size_field = Headers::read(&file).unwrap().section(".debug_info").unwrap().offsets.start + 8;
     file.write_all_at(&(2u64 << 30).to_le_bytes(), size_field).unwrap();
 
-    let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("app"));
+    let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("app"));
     assert_eq!(name(&mut symbolizer, &binary, folder.offset("hidden")), "hidden");
     assert_eq!(name(&mut symbolizer, &binary, folder.offset("shown")), "shown");
     assert_eq!(name(&mut symbolizer, &folder.binary("full"), folder.offset("hidden")), with_lines().0);
@@ -24,7 +24,7 @@ fn a_section_that_inflates_without_bound_costs_only_the_lines() {
 fn a_debug_file_that_shrinks_under_the_worker() {
     let folder = Folder::with_app("-g");
     folder.sh("cp app split; strip app; objcopy --add-gnu-debuglink=split app");
-    let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("app"));
+    let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("app"));
     assert_eq!(name(&mut symbolizer, &binary, folder.offset("hidden")), with_lines().0);
     folder.write("split", "");
     assert_eq!(name(&mut symbolizer, &binary, folder.offset("main")), "");
@@ -33,7 +33,7 @@ fn a_debug_file_that_shrinks_under_the_worker() {
 #[test]
 fn a_binary_that_is_overwritten_gets_no_new_names() {
     let folder = Folder::with_app("");
-    let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("app"));
+    let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("app"));
     folder.sh("gcc -static app.c -o other; cat other > app");
     assert_eq!(name(&mut symbolizer, &binary, folder.offset("hidden")), "");
     assert!(symbolizer.take_notes()[0].contains("overwritten"));

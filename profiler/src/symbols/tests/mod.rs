@@ -90,7 +90,7 @@ impl Folder {
 
     /// What a new symbolizer calls the start of `hidden` in `app`, and its notes.
     fn hidden(&self) -> (String, Vec<String>) {
-        let mut symbolizer = Symbolizer::new();
+        let mut symbolizer = Symbolizer::default();
         (name(&mut symbolizer, &self.binary("app"), self.offset("hidden")), symbolizer.take_notes())
     }
 }

@@ -15,7 +15,7 @@ fn a_function_with_a_cold_part_is_one_function() {
     let folder = Folder::new();
     folder.write("app.c", "void abort(void);\nint main(int count, char **) { if (count > 5) abort(); return 0; }");
     folder.sh("gcc -O2 -g -freorder-blocks-and-partition app.c -o full");
-    let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("full"));
+    let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("full"));
     for part in ["main", "main.cold"] {
         assert_eq!(name(&mut symbolizer, &binary, folder.offset(part)), "main:2");
     }
@@ -27,7 +27,7 @@ fn a_stripped_function_does_not_get_its_neighbours_name() {
     for strip in ["strip app", "strip -N hidden -N shown app"] {
         let folder = Folder::with_app("-shared -fPIC");
         folder.sh(strip);
-        let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("app"));
+        let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("app"));
         assert_eq!(name(&mut symbolizer, &binary, folder.offset("hidden") - 1), "shown");
         assert_eq!(name(&mut symbolizer, &binary, folder.offset("hidden")), "");
         assert_eq!(name(&mut symbolizer, &binary, folder.offset("main")), "main");
@@ -39,7 +39,7 @@ fn assembly_without_sizes_and_odd_names() {
     let folder = Folder::new();
     folder.write("odd.s", b".text\nbare: nop; nop\n\"a;<\xff\x1b\": nop\n.section .note.GNU-stack,\"\"\n");
     folder.sh("gcc app.c odd.s -o full");
-    let (mut symbolizer, binary, bare) = (Symbolizer::new(), folder.binary("full"), folder.offset("bare"));
+    let (mut symbolizer, binary, bare) = (Symbolizer::default(), folder.binary("full"), folder.offset("bare"));
     assert_eq!(name(&mut symbolizer, &binary, bare + 1), "bare");
     assert_eq!(name(&mut symbolizer, &binary, bare + 2), "a;<\u{fffd}\x1b");
 }
@@ -56,7 +56,7 @@ fn plt_entries() {
     ] {
         let folder = Folder::new();
         folder.sh(&format!("{prefix}gcc app.c -o app -s {flags}"));
-        let (mut symbolizer, binary) = (Symbolizer::new(), folder.binary("app"));
+        let (mut symbolizer, binary) = (Symbolizer::default(), folder.binary("app"));
         let mut stubs = folder.labels(&format!("{prefix}objdump"), "app");
         stubs.retain(|(label, _)| label.ends_with("@plt"));
         assert!(stubs.iter().any(|(label, _)| label == "puts@plt"), "{flags}: {stubs:?}");
@@ -75,7 +75,7 @@ fn all_of_the_vdso_has_names() {
     let vdso = Arc::new(Binary::vdso().unwrap());
     let headers = headers::Headers::read(vdso.file()).unwrap();
     let offsets: Vec<u64> = headers.section(".text").unwrap().offsets.clone().collect();
-    let names = Symbolizer::new().name_file(&vdso, &offsets);
+    let names = Symbolizer::default().name_file(&vdso, &offsets);
     assert!(names.iter().all(|symbols| symbols.len() == 1));
     // More than the jump that is all the exported symbol covers on some kernels.
     assert!(names.iter().filter(|symbols| symbols[0].name.ends_with("_clock_gettime")).count() > 16);
@@ -85,7 +85,7 @@ fn all_of_the_vdso_has_names() {
 fn go_without_symbols() {
     let folder = go_program();
     let (binary, start) = (folder.binary("app"), folder.offset("main.outer"));
-    let names = Symbolizer::new().name_file(&binary, &(start..start + 32).collect::<Vec<_>>());
+    let names = Symbolizer::default().name_file(&binary, &(start..start + 32).collect::<Vec<_>>());
     let inlined = names.iter().find(|symbols| symbols.len() == 2).expect("an inlined call");
     assert_eq!(spell(inlined), "main.outer:5 main.inner:3");
     assert!(inlined[1].file.as_ref().unwrap().ends_with("/app.go"));
@@ -95,7 +95,7 @@ fn go_without_symbols() {
 #[test]
 fn one_file_is_read_once_and_forgotten_with_its_last_holder() {
     let folder = Folder::with_app("");
-    let (mut symbolizer, offset) = (Symbolizer::new(), folder.offset("hidden"));
+    let (mut symbolizer, offset) = (Symbolizer::default(), folder.offset("hidden"));
     let holders = [folder.binary("app"), folder.binary("app")];
     assert_eq!(name(&mut symbolizer, &holders[0], offset), "hidden");
     fs::write(folder.path("app"), "gone").unwrap();
