@@ -159,7 +159,9 @@ fn find_eh_frame(file: &File, headers: &Headers) -> Option<Range<u64>> {
         return Some(section.addresses.clone());
     }
     let index = headers.eh_frame_index?;
-    let bytes = read(file, headers, index..index.checked_add(20)?)?;
+    let mut bytes = read(file, headers, index..index.checked_add(12)?)?;
+    // Only the pointer is wanted. With its count of functions marked as left out, the index may end there.
+    bytes[2] = gimli::DW_EH_PE_omit.0;
     let parsed =
         EhFrameHdr::new(&bytes, LittleEndian).parse(&BaseAddresses::default().set_eh_frame_hdr(index), 8).ok()?;
     let start = parsed.eh_frame_ptr().direct().ok()?;
