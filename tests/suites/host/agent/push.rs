@@ -6,7 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
-use profiler_tests::{Agent, Cgroup, Guard, Run, free_port, profiler, wait_for_port, wait_until, workload};
+use profiler_tests::{
+    Agent, Cgroup, Guard, Run, assert_near, free_port, profiler, wait_for_port, wait_until, workload,
+};
 use prost::Message;
 
 use super::protocols::{self, Series, otlp_service};
@@ -40,7 +42,7 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
         &[
             "--interval=500ms",
             "--event=cpu-clock,page-faults",
-            // This leaves no count waiting for a sample, which only the exit would bring out.
+            // No count of `web` then waits for a sample, or for the exit.
             "--attribute=cgroup",
             "--label=cluster=test",
             &format!("--pyroscope={}/", pyroscope.url()),
@@ -59,7 +61,9 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
 
     let saved = Run::ok(profiler().arg("report").arg(folder.path()).args(["-o", "-", "--format=json"])).profile();
     saved.assert_adds_up();
-    assert_eq!(saved.total("cpu-clock"), totals.cpu_ns(None));
+    assert_eq!(saved.sum("cpu-clock", |stack| stack.cgroup == web.path()), totals.cpu_ns(None));
+    // A cgroup's clock runs on for a moment after its last switch. The exit books that to the target itself.
+    assert_near(saved.total("cpu-clock"), totals.cpu_ns(None), 0.1);
     assert_eq!(saved.total("page-faults") as f64, totals.sum("events_total", &[("event", "page-faults")]));
     assert!(saved.share("cpu-clock", |stack| stack.passes(&["main", "busy_loop"])) > 0.5);
 
@@ -154,10 +158,13 @@ fn sigterm_flushes_the_open_interval_and_does_not_wait_for_a_hung_receiver() {
             &hung.url(),
         ],
     );
-    Run::ok(cgroup.command(workload("busy")).arg("300"));
+    let job = cgroup.child("job");
+    Run::ok(job.command(workload("busy")).arg("300"));
     let totals = drained(&agent);
     stop_as_promised(&mut agent);
-    assert_eq!(stacks(accepted(&good.take(), protocols::pyroscope).iter()).values().sum::<u64>(), totals.cpu_ns(None));
+    let pushed = accepted(&good.take(), protocols::pyroscope);
+    let of_job = pushed.iter().filter(|series| series.labels["cgroup"] == job.path());
+    assert_eq!(stacks(of_job).values().sum::<u64>(), totals.cpu_ns(None));
     assert_eq!(account(&agent, "otlp"), [0, 0, 1, totals.sum("samples_total", &[("fate", "kept")]) as u64]);
 }
 

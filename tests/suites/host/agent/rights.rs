@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use profiler_tests::{Agent, Cgroup, Run, profiler_path, workload};
@@ -23,6 +24,14 @@ fn unprivileged(capabilities: &[String]) -> Command {
     command.args(["--inh-caps", "--ambient-caps", "--bounding-set"].map(|set| format!("{set}=-all{list}")));
     command.arg(profiler_path()).env_remove("DEBUGINFOD_URLS");
     command
+}
+
+/// A copy of `busy` that only root may read.
+fn private_program(folder: &Path) -> PathBuf {
+    let program = folder.join("private");
+    fs::copy(workload("busy"), &program).unwrap();
+    fs::set_permissions(&program, Permissions::from_mode(0o700)).unwrap();
+    program
 }
 
 /// Runs each capturing subcommand on the cgroup at `path`, where `busy` runs with a limit, and so reads a clock.
@@ -48,11 +57,8 @@ fn main_cases(profiler: impl Fn() -> Command, path: &str) {
 
 #[test]
 fn the_main_cases_pass_without_root() {
-    // Another user's program, which only that user could read, and which is gone from the disk.
     let (cgroup, folder) = (Cgroup::new("nobody"), tempfile::tempdir().unwrap());
-    let program = folder.path().join("private");
-    fs::copy(workload("busy"), &program).unwrap();
-    fs::set_permissions(&program, Permissions::from_mode(0o700)).unwrap();
+    let program = private_program(folder.path());
     let _busy = cgroup.spawn(Command::new(&program).arg("600000"));
     fs::remove_file(program).unwrap();
     main_cases(|| unprivileged(&capabilities()), cgroup.path());
@@ -60,8 +66,8 @@ fn the_main_cases_pass_without_root() {
 
 #[test]
 fn a_smaller_set_loses_only_what_the_docs_say() {
-    let cgroup = Cgroup::new("fewer");
-    let _busy = cgroup.spawn(&mut Command::new(workload("busy")));
+    let (cgroup, folder) = (Cgroup::new("fewer"), tempfile::tempdir().unwrap());
+    let _busy = cgroup.spawn(&mut Command::new(private_program(folder.path())));
     let _reader = cgroup.spawn(Command::new("cat").arg("/dev/zero").stdout(std::process::Stdio::null()));
     let without = |lost: &[&str]| {
         let mut command = unprivileged(&Vec::from_iter(capabilities().into_iter().filter(|it| !lost.contains(&&**it))));
