@@ -1,6 +1,8 @@
 //! `cargo xtask test`: every check, in every place. A failed step does not stop the later ones.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -27,6 +29,12 @@ pub struct Args {
 }
 
 const SUITES: [&str; 5] = ["portable", "host", "guest", "test_pmu", "arm_pmu"];
+const X86_SUITES: [&str; 3] = ["portable", "guest", "test_pmu"];
+const ARM_SUITES: [&str; 3] = ["portable", "guest", "arm_pmu"];
+
+/// What the names of the tests that depend on the version of cgroups contain.
+const CGROUP_TESTS: [&str; 8] =
+    ["cgroup", "container", "target", "agent::", "whole_host::", "pattern", "run_queue", "chosen_cpus"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Step {
@@ -36,19 +44,35 @@ enum Step {
     Unit,
     /// The suites portable and host, on this machine
     Host,
-    /// The suites portable, guest and test_pmu
-    #[value(name = "x86_64-6.1")]
-    OldX86,
-    /// The suites portable, guest and test_pmu
-    #[value(name = "x86_64-6.12")]
-    NewX86,
-    /// The suites portable and guest in x86_64-6.1, with perf_event on cgroup v1
-    CgroupV1,
+    /// `cargo install --git` and `cargo package`
+    Install,
     /// The suites portable, guest and arm_pmu
     #[value(name = "arm64-6.12")]
     Arm,
-    /// `cargo install --git` and `cargo package`
-    Install,
+    /// The suites portable, guest and test_pmu
+    #[value(name = "x86_64-6.12")]
+    NewX86,
+    /// The suites portable, guest and test_pmu
+    #[value(name = "x86_64-6.1")]
+    OldX86,
+    /// The tests about cgroups, in x86_64-6.1 with perf_event on cgroup v1
+    CgroupV1,
+}
+
+impl Step {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    fn is_guest(self) -> bool {
+        matches!(self, Self::Arm | Self::NewX86 | Self::OldX86 | Self::CgroupV1)
+    }
+}
+
+struct Outcome {
+    step: Step,
+    passed: bool,
+    took: Duration,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -56,18 +80,20 @@ pub fn main(args: &Args) -> Result<()> {
     // A run of chosen steps is for quick turns while editing.
     if args.only.is_empty() { ebpf::rebuild(&Arch::ALL) } else { ebpf::refresh() }?;
 
-    let mut summary = String::new();
-    let mut failures = 0;
-    for &step in Step::value_variants().iter().filter(|&&step| args.wants(step)) {
-        let name = step.to_possible_value().context("a step with no name")?.get_name().to_owned();
-        eprintln!("\n=== {name}");
-        let start = Instant::now();
-        let outcome = args.run(step).inspect_err(|error| eprintln!("error: {error:#}"));
-        failures += usize::from(outcome.is_err());
-        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
-        summary += &format!("{name:<12} {verdict:<6} {:>5} s\n", start.elapsed().as_secs());
+    let wanted = Step::value_variants().iter().copied().filter(|&step| args.wants(step));
+    let (guests, others): (Vec<_>, Vec<_>) = wanted.partition(|step| step.is_guest());
+    let mut outcomes: Vec<_> = others.into_iter().map(|step| args.timed(step)).collect();
+    if guests.contains(&Step::Arm) {
+        // A build would starve a guest beside it. If this one fails, the step says so.
+        let _ = cargo::build_with_suites(Arch::Aarch64, &args.chosen(&ARM_SUITES));
     }
-    eprint!("\n{summary}");
+    outcomes.extend(args.side_by_side(&guests));
+
+    eprintln!();
+    for Outcome { step, passed, took } in &outcomes {
+        eprintln!("{:<12} {:<6} {:>5} s", step.name(), if *passed { "ok" } else { "FAILED" }, took.as_secs());
+    }
+    let failures = outcomes.iter().filter(|outcome| !outcome.passed).count();
     ensure!(failures == 0, "{failures} of the steps failed; `cargo xtask test --only STEP [FILTER]` repeats one");
     Ok(())
 }
@@ -82,6 +108,27 @@ impl Args {
         }
     }
 
+    fn timed(&self, step: Step) -> Outcome {
+        eprintln!("\n=== {}", step.name());
+        let start = Instant::now();
+        let passed = self.run(step).inspect_err(|error| eprintln!("error: {error:#}")).is_ok();
+        Outcome { step, passed, took: start.elapsed() }
+    }
+
+    /// Runs one guest for each CPU, since an emulated one seldom keeps more busy.
+    fn side_by_side(&self, guests: &[Step]) -> Vec<Outcome> {
+        let next = AtomicUsize::new(0);
+        let lane = || {
+            let steps = std::iter::from_fn(|| guests.get(next.fetch_add(1, Relaxed)));
+            steps.map(|&step| self.timed(step)).collect::<Vec<_>>()
+        };
+        thread::scope(|scope| {
+            let cpus = thread::available_parallelism().map_or(1, usize::from);
+            let lanes: Vec<_> = (0..cpus.min(guests.len())).map(|_| scope.spawn(lane)).collect();
+            lanes.into_iter().flat_map(|lane| lane.join().expect("a step panicked")).collect()
+        })
+    }
+
     fn run(&self, step: Step) -> Result<()> {
         match step {
             Step::Lint => lint::all(),
@@ -91,13 +138,12 @@ impl Args {
                 test.args(&self.filter).run_as_is()
             }
             Step::Host => self.on_host(),
-            Step::OldX86 => self.in_guest(&Guest::X86_6_1, &["portable", "guest", "test_pmu"], |_| {}),
-            Step::NewX86 => self.in_guest(&Guest::X86_6_12, &["portable", "guest", "test_pmu"], |_| {}),
-            Step::CgroupV1 => self.in_guest(&Guest::X86_6_1, &["portable", "guest"], |guest| guest.cgroup_v1 = true),
+            Step::OldX86 => self.in_guest(step, &Guest::X86_6_1, &X86_SUITES),
+            Step::NewX86 => self.in_guest(step, &Guest::X86_6_12, &X86_SUITES),
+            Step::CgroupV1 => self.in_guest(step, &Guest::X86_6_1, &["portable", "guest"]),
             Step::Arm => {
-                let quick = |guest: &mut Machine| guest.count_instructions = false;
-                let general = self.in_guest(&Guest::ARM_6_12, &["portable", "guest"], quick);
-                all([general, self.in_guest(&Guest::ARM_6_12, &["arm_pmu"], |_| {})])
+                let (general, pmu) = ARM_SUITES.split_at(2);
+                all([general, pmu].map(|suites| self.in_guest(step, &Guest::ARM_6_12, suites)))
             }
             Step::Install => installed(),
         }
@@ -114,7 +160,7 @@ impl Args {
         all(suites.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)))
     }
 
-    fn in_guest(&self, guest: &Guest, suites: &[&str], set_up: impl Fn(&mut Machine)) -> Result<()> {
+    fn in_guest(&self, step: Step, guest: &Guest, suites: &[&str]) -> Result<()> {
         let suites = self.chosen(suites);
         if suites.is_empty() {
             return Ok(());
@@ -122,7 +168,9 @@ impl Args {
         let built = cargo::build_with_suites(guest.arch(), &suites)?;
         let mut machine = Machine::new(guest)?;
         machine.timeout = Duration::from_secs(self.timeout);
-        set_up(&mut machine);
+        machine.label = Some(step.name());
+        machine.cgroup_v1 = step == Step::CgroupV1;
+        machine.count_instructions = suites == ["arm_pmu"];
         machine.image.add_as(built.executable("profiler")?, Path::new("/bin/profiler"))?;
         for workload in files::below(built.workloads.as_deref().context("cargo did not build the workloads")?)? {
             machine.image.add(&workload)?;
@@ -131,14 +179,17 @@ impl Args {
             machine.image.add_as(Path::new("/usr/bin/crun"), Path::new("/bin/crun"))?;
             machine.image.add_as(Path::new("/usr/sbin/runc"), Path::new("/bin/runc"))?;
         }
-        let filter: Vec<_> = self.filter.iter().map(quote).collect();
+        let mut filter: Vec<_> = self.filter.iter().map(quote).collect();
+        if machine.cgroup_v1 && filter.is_empty() {
+            filter = CGROUP_TESTS.map(quote).into();
+        }
         let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
         for suite in suites {
             machine.image.add_as(built.executable(suite)?, &Path::new("/suites").join(suite))?;
             script +=
                 &format!("echo suite {suite}\n/suites/{suite} --test-threads=1 {} || status=1\n", filter.join(" "));
         }
-        ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed in guest {}", guest.name());
+        ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed in {}", step.name());
         Ok(())
     }
 }

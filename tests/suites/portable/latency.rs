@@ -13,8 +13,10 @@ fn figure(profile: &Profile, cgroup: &Cgroup, source: &str, name: &str) -> u64 {
 fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
     let (victims, hogs) = (Cgroup::new("victim"), Cgroup::new("hogs"));
     let _hogs = [0; 3].map(|_| hogs.spawn(hogs.command("taskset").args(["1", &workload("busy")])));
+    // schedstat counts the way from a wake-up to the switch that it causes as no time. On an emulated CPU that is 50 µs.
+    let naps = if in_guest() { &["200", "batch"][..] } else { &["1000"] };
     for by_pid in [false, true] {
-        let mut victim = Gated::start(victims.command(workload("napper")).arg("1000"));
+        let mut victim = Gated::start(victims.command(workload("napper")).args(naps));
         let pid = victim.pid();
         let schedstat = || -> Vec<u64> {
             std::fs::read_to_string(format!("/proc/{pid}/schedstat"))

@@ -12,6 +12,46 @@ use crate::{files, tools};
 
 /// The folder `name` in the cache, which holds the files of `packages` and of the kernel packages or libraries that they need.
 pub fn unpacked(name: &str, arch: Arch, packages: &[String]) -> Result<PathBuf> {
+    cached(name, &format!("{} ({})", packages.join(" "), arch.debian()), |work| {
+        let apt = |program| private_apt(program, work, arch);
+        tools::update_lists(apt("apt-get"));
+
+        // Revisions leave the archive, so the meta-packages say which to take.
+        let mut wanted = packages.to_vec();
+        let mut next = 0;
+        while let Some(package) = wanted.get(next) {
+            let listing = apt("apt-cache").args(["depends", package]).text()?;
+            for dependency in dependencies(&listing, packages == ["linux-perf"]) {
+                if !wanted.iter().any(|known| known == dependency) {
+                    wanted.push(dependency.to_owned());
+                }
+            }
+            next += 1;
+        }
+        apt("apt-get").arg("download").args(wanted).run()
+    })
+}
+
+/// The folder in the cache that holds the files of Debian 12's backport of `package`, from this machine's mirror.
+pub fn backported(package: &str) -> Result<PathBuf> {
+    cached(package, &format!("the backport of {package}"), |work| {
+        let query = ["indextargets", "--no-release-info", "--format", "$(REPO_URI)", "Release: bookworm"];
+        let mirrors = Command::new("apt-get").args(query).text()?;
+        let mirror = mirrors.lines().next().context("no source has the suite bookworm")?;
+        let sources = work.join("backports.list");
+        files::update(&sources, format!("deb {mirror} bookworm-backports main\n"))?;
+        let apt = || {
+            let mut apt = private_apt("apt-get", work, Arch::HOST);
+            apt.arg(format!("-oDir::Etc::SourceList={}", sources.display())).arg("-oDir::Etc::SourceParts=-");
+            apt
+        };
+        tools::update_lists(apt());
+        apt().args(["download", package]).run()
+    })
+}
+
+/// The folder `name` in the cache. If there is none, it is made from the packages that `download` puts in a folder.
+fn cached(name: &str, what: &str, download: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let guests = files::cache().join("guests");
     let folder = guests.join(name);
     if folder.exists() {
@@ -19,48 +59,30 @@ pub fn unpacked(name: &str, arch: Arch, packages: &[String]) -> Result<PathBuf> 
     }
     let _lock = files::lock_cache()?;
     if !folder.exists() {
-        eprintln!("downloading {} ({}) into {}", packages.join(" "), arch.debian(), folder.display());
+        eprintln!("downloading {what} into {}", folder.display());
         let work = guests.join("partial");
         files::clear_dir(&work)?;
-        download(&work, arch, packages).context("cannot fetch the guest's packages; apt needs Debian 12's sources")?;
+        files::create_dir(&work.join("lists/partial"))?;
+        download(&work).with_context(|| format!("cannot fetch {what}; apt needs Debian 12's sources"))?;
+        for file in files::below(&work)?.iter().filter(|file| file.extension().is_some_and(|ending| ending == "deb")) {
+            Command::new("dpkg-deb").arg("--extract").arg(file).arg(work.join("root")).run()?;
+        }
         fs::rename(work.join("root"), &folder).with_context(|| format!("cannot make {}", folder.display()))?;
         files::clear_dir(&work)?;
     }
     Ok(folder)
 }
 
-fn download(work: &Path, arch: Arch, packages: &[String]) -> Result<()> {
-    // With lists of its own, apt needs neither root nor multiarch.
-    files::create_dir(&work.join("lists/partial"))?;
-    let apt = |program| {
-        let mut command = Command::new(program);
-        command.current_dir(work).arg("-q=2");
-        let (work, arch) = (work.display(), arch.debian());
-        command.args([format!("-oDir::State::Lists={work}/lists"), format!("-oDir::Cache={work}")]);
-        command.args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")]);
-        command.args(["-oDir::State::Status=/dev/null", "-oAPT::Sandbox::User=root"]);
-        command.arg(format!("-oDir::Cache::pkgcache={work}/packages.bin"));
-        command
-    };
-    tools::update_lists(apt("apt-get"));
-
-    // Revisions leave the archive, so the meta-packages say which to take.
-    let mut wanted = packages.to_vec();
-    let mut next = 0;
-    while let Some(package) = wanted.get(next) {
-        for dependency in dependencies(&apt("apt-cache").args(["depends", package]).text()?, packages == ["linux-perf"])
-        {
-            if !wanted.iter().any(|known| known == dependency) {
-                wanted.push(dependency.to_owned());
-            }
-        }
-        next += 1;
-    }
-    apt("apt-get").arg("download").args(wanted).run()?;
-    for file in files::below(work)?.iter().filter(|file| file.extension().is_some_and(|ending| ending == "deb")) {
-        Command::new("dpkg-deb").arg("--extract").arg(file).arg(work.join("root")).run()?;
-    }
-    Ok(())
+/// With lists of its own in `work`, apt needs neither root nor multiarch.
+fn private_apt(program: &str, work: &Path, arch: Arch) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(work).arg("-q=2");
+    let (work, arch) = (work.display(), arch.debian());
+    command.args([format!("-oDir::State::Lists={work}/lists"), format!("-oDir::Cache={work}")]);
+    command.args([format!("-oAPT::Architecture={arch}"), format!("-oAPT::Architectures={arch}")]);
+    command.args(["-oDir::State::Status=/dev/null", "-oAPT::Sandbox::User=root"]);
+    command.arg(format!("-oDir::Cache::pkgcache={work}/packages.bin"));
+    command
 }
 
 /// The parts of a kernel, or with `libraries` those, among the dependencies that `apt-cache depends` lists.

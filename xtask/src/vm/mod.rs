@@ -5,6 +5,7 @@ mod guest;
 mod image;
 mod modules;
 mod qemu;
+mod relay;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -28,6 +29,8 @@ pub struct Machine {
     pub cgroup_v1: bool,
     /// On arm64, make one instruction one nanosecond. The PMU counts instructions only then, but all runs slower.
     pub count_instructions: bool,
+    /// Begins each line of its output.
+    pub label: Option<String>,
     /// The guest's files.
     pub image: Image,
     guest: Guest,
@@ -52,6 +55,7 @@ impl Machine {
             timeout: Duration::from_secs(600),
             cgroup_v1: false,
             count_instructions: true,
+            label: None,
             image,
             guest: guest.clone(),
             kernel,

@@ -1,18 +1,20 @@
 //! Starting QEMU, passing on the guest's output, and finding out whether KVM works.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Machine;
+use super::relay::Relay;
+use super::{Machine, debian};
 use crate::arch::Arch;
 use crate::files;
+use crate::process::Checked;
 
 /// With a KVM that works, a kernel boots in about a second.
 const KVM_PATIENCE: Duration = Duration::from_secs(10);
@@ -25,24 +27,41 @@ pub fn boot(machine: &Machine) -> Result<()> {
     if machine.cgroup_v1 {
         options += " profiler.cgroup=v1";
     }
-    let mut qemu = command(machine, kvm, &options);
+    let mut qemu = command(machine, kvm, &options)?;
     qemu.args(["-initrd", "initramfs", "-device", "virtio-serial-pci"]);
     for port in ["stdout", "stderr", "result"] {
         files::update(&machine.file(port), "")?;
         qemu.args(["-chardev", &format!("file,id={port},path={port}")]);
         qemu.args(["-device", &format!("virtserialport,chardev={port},name={port}")]);
     }
-    let (mut stdout, mut stderr) = (File::open(machine.file("stdout"))?, File::open(machine.file("stderr"))?);
+    let label = machine.label.as_deref();
+    let mut stdout = Relay::new(&machine.file("stdout"), io::stdout(), label)?;
+    let mut stderr = Relay::new(&machine.file("stderr"), io::stderr(), label)?;
     supervise(&mut qemu, machine.timeout, || {
-        // Whether or not anyone still reads, the guest runs to its end.
-        let _ = io::copy(&mut stdout, &mut io::stdout()).and_then(|_| io::stdout().flush());
-        let _ = io::copy(&mut stderr, &mut io::stderr());
+        stdout.pass_on();
+        stderr.pass_on();
     })
 }
 
-fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Command {
+/// The emulator for `arch`. Before 8.1, one emulated CPU can go on running code that another has rewritten. An x86
+/// kernel patches itself at each attach, by way of breakpoints, and spins for ever on a stale one.
+fn emulator(arch: Arch, kvm: bool) -> Result<PathBuf> {
+    let program = PathBuf::from(format!("qemu-system-{}", arch.name()));
+    if kvm || arch != Arch::X86_64 || !Command::new(&program).arg("--version").text()?.contains(" version 7.") {
+        return Ok(program);
+    }
+    Ok(match debian::backported("qemu-system-x86") {
+        Ok(root) => root.join("usr/bin").join(program),
+        Err(error) => {
+            eprintln!("warning: {error:#}; going on with QEMU 7, whose guests sometimes hang");
+            program
+        }
+    })
+}
+
+fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Result<Command> {
     let arch = machine.guest.arch();
-    let mut qemu = Command::new(format!("qemu-system-{}", arch.name()));
+    let mut qemu = Command::new(emulator(arch, kvm)?);
     qemu.current_dir(&machine.folder).stdin(Stdio::null()).stdout(io::stderr());
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none", "-serial", "file:console"]);
     qemu.args(["-m", "2G", "-smp", &machine.cpus.to_string(), "-kernel"]).arg(&machine.kernel);
@@ -69,7 +88,7 @@ fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Command {
             Ok(())
         })
     };
-    qemu
+    Ok(qemu)
 }
 
 /// Runs QEMU to its end or the time-out, calling `poll` now and then, and once more at the end.
@@ -103,7 +122,7 @@ fn kvm_works(machine: &Machine) -> Result<bool> {
         return Ok(answer == "true");
     }
     // With no initramfs, a kernel that gets to the end of its start says that it has no root, and stops.
-    let stopped = supervise(command(machine, true, "").stderr(Stdio::null()), KVM_PATIENCE, || {}).is_ok();
+    let stopped = supervise(command(machine, true, "")?.stderr(Stdio::null()), KVM_PATIENCE, || {}).is_ok();
     let works = stopped && machine.console().contains("Unable to mount root fs");
     if !works {
         eprintln!("a kernel does not boot under KVM here; guests will be emulated");
