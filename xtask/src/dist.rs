@@ -10,7 +10,7 @@ use crate::cargo::{self, Built};
 use crate::process::Checked;
 use crate::{ebpf, files};
 
-const DOCUMENTS: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
+const DOCUMENTS: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md"];
 
 #[derive(clap::Args)]
 pub struct Args {
