@@ -26,6 +26,8 @@ impl TestPmu {
 
     pub fn reset() -> Self {
         fs::write(LEDGER, "\n").expect("the test PMU, which only the x86-64 guests have");
+        // An emulated CPU takes a tenth of the default 4 ms to change counters, and they count nothing meanwhile.
+        fs::write("/sys/bus/event_source/devices/test_pmu/perf_event_mux_interval_ms", "25").expect("a longer turn");
         Self(()).counters(4).max_precise(2).weights(true)
     }
 

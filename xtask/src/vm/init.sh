@@ -36,8 +36,12 @@ unified=/sys/fs/cgroup
 if grep -q profiler.cgroup=v1 /proc/cmdline; then
     unified=/sys/fs/cgroup/unified
     mount -t tmpfs tmpfs /sys/fs/cgroup
-    mkdir $unified /sys/fs/cgroup/perf_event
-    mount -t cgroup -o perf_event cgroup /sys/fs/cgroup/perf_event
+    mkdir $unified
+    # runc does not start without the second.
+    for controller in perf_event devices; do
+        mkdir /sys/fs/cgroup/$controller
+        mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller
+    done
 fi
 mount -t cgroup2 cgroup2 $unified
 # As an init system would. Until some controller is enabled, new cgroups get no perf_event state.
