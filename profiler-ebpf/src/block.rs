@@ -40,7 +40,7 @@ pub fn request_made(context: BtfTracePointContext) -> i32 {
         let [bio]: [u64; 1] = peek(context.as_ptr() as u64, 0);
         let task = Task::current();
         let place = on_behalf_of(task, bio).unwrap_or_else(|| task.place());
-        if !place.in_target() {
+        if !place.in_target() || !maps::is_running() {
             // The address may have served a request whose completion was missed.
             if REQUESTS.at(bio).is_some() {
                 REQUESTS.delete(bio);

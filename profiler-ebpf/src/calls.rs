@@ -48,7 +48,7 @@ pub fn syscall_entered(context: BtfTracePointContext) -> i32 {
         let number = sys::opaque(sys::argument(context.as_ptr(), 1)) as usize;
         let mut named = if number < SYSCALLS { config!(named_syscalls[number]) } else { NO_SOURCE };
         let task = Task::current();
-        if named == NO_SOURCE && config!(syscall) == NO_SOURCE || !task.place().in_target() {
+        if named == NO_SOURCE && config!(syscall) == NO_SOURCE || !task.place().in_target() || !maps::is_running() {
             return None;
         }
         // 32-bit programs number their system calls differently.
@@ -89,7 +89,8 @@ fn call(context: *mut c_void, popped: u64) -> [u64; 3] {
 #[uprobe]
 pub fn function_entered(context: ProbeContext) -> u32 {
     maps::timed(Cost::Function, || {
-        if Task::current().place().in_target() && !CALLS.put(call(context.as_ptr(), 0), &sys::now(), true) {
+        let wanted = Task::current().place().in_target() && maps::is_running();
+        if wanted && !CALLS.put(call(context.as_ptr(), 0), &sys::now(), true) {
             sys::add(&mut maps::control()?.spans_lost, 1);
         }
         None

@@ -157,6 +157,12 @@ pub fn this_cpu() -> Option<&'static mut Cpu> {
     CPUS.at(sys::cpu())
 }
 
+/// Whether the capture has begun and not ended. Programs are attached earlier, and must open no span until then.
+#[inline(always)]
+pub fn is_running() -> bool {
+    control().is_some_and(|control| sys::load(&control.running) != 0)
+}
+
 /// The half of the tables to write, if the capture is running on this CPU.
 #[inline(always)]
 pub fn running_half() -> Option<u32> {

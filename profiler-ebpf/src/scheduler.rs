@@ -97,7 +97,7 @@ fn leave(context: *mut c_void, task: Task, now: u64) -> u64 {
     let preempted = sys::argument::<u64>(context, 0) != 0;
     let runnable = preempted || task.0.get::<u32>(offset!(task_state)) == 0;
     let wanted = if runnable { times_runq() } else { times_offcpu() || config!(span_stacks) != 0 };
-    if !wanted {
+    if !wanted || !maps::is_running() {
         return 0;
     }
     let Some(thread) = thread(task) else { return 0 };
@@ -117,7 +117,7 @@ fn wake(context: BtfTracePointContext) -> i32 {
     maps::timed(Cost::Scheduler, || {
         let task = Task(Typed(sys::argument(context.as_ptr(), 0)));
         let place = task.place();
-        if !place.in_target() {
+        if !place.in_target() || !maps::is_running() {
             return None;
         }
         let (thread, now) = (thread(task)?, sys::now());
