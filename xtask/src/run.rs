@@ -22,9 +22,9 @@ pub struct Args {
     /// Run in a guest: x86_64-6.1, x86_64-6.12, arm64-6.12, or the path of a kernel image
     #[arg(long, value_name = "GUEST", value_parser = Guest::parse)]
     vm: Option<Guest>,
-    /// The guest's number of CPUs
-    #[arg(long, default_value_t = 2, requires = "vm", value_parser = clap::value_parser!(u32).range(1..=64))]
-    cpus: u32,
+    /// The guest's number of CPUs [default: 2, and 1 on arm64]
+    #[arg(long, requires = "vm", value_parser = clap::value_parser!(u32).range(1..=64))]
+    cpus: Option<u32>,
     /// Stop the guest after this long, and show its console
     #[arg(long, value_name = "SECONDS", default_value_t = 600, requires = "vm")]
     timeout: u64,
@@ -63,7 +63,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 fn in_guest(guest: &Guest, profiler: &Path, args: &Args) -> Result<u8> {
     let mut machine = Machine::new(guest)?;
-    machine.cpus = args.cpus;
+    machine.cpus = args.cpus.unwrap_or(machine.cpus);
     machine.timeout = Duration::from_secs(args.timeout);
     machine.cgroup_v1 = args.cgroup_v1;
     machine.image.add_as(profiler, Path::new("/bin/profiler"))?;

@@ -170,7 +170,9 @@ impl Args {
         machine.timeout = Duration::from_secs(self.timeout);
         machine.label = Some(step.name());
         machine.cgroup_v1 = step == Step::CgroupV1;
-        machine.count_instructions = suites == ["arm_pmu"];
+        if suites != ["arm_pmu"] {
+            (machine.count_instructions, machine.cpus) = (false, 2);
+        }
         machine.image.add_as(built.executable("profiler")?, Path::new("/bin/profiler"))?;
         for workload in files::below(built.workloads.as_deref().context("cargo did not build the workloads")?)? {
             machine.image.add(&workload)?;

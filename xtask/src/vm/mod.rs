@@ -18,6 +18,7 @@ use tempfile::TempDir;
 pub use guest::Guest;
 use image::Image;
 
+use crate::arch::Arch;
 use crate::process::{Checked, quote};
 use crate::{files, tools};
 
@@ -28,6 +29,7 @@ pub struct Machine {
     /// Put the `perf_event` controller on a cgroup v1 mount.
     pub cgroup_v1: bool,
     /// On arm64, make one instruction one nanosecond. The PMU counts instructions only then, but all runs slower.
+    /// QEMU keeps one count for all CPUs, so it is exact only with one.
     pub count_instructions: bool,
     /// Begins each line of its output.
     pub label: Option<String>,
@@ -51,7 +53,7 @@ impl Machine {
         modules::add_drivers(&image, &kernel)?;
         modules::add_test_pmu(&image, guest)?;
         Ok(Self {
-            cpus: 2,
+            cpus: if guest.arch() == Arch::Aarch64 { 1 } else { 2 },
             timeout: Duration::from_secs(600),
             cgroup_v1: false,
             count_instructions: true,
