@@ -132,6 +132,8 @@ impl Tool {
     /// Takes note of its memory, and says whether it is still running.
     pub fn observe(&mut self) -> bool {
         self.peak_rss = self.peak_rss.max(self.memory("VmHWM:"));
+        // This resets the high-water marks, so that peaks of different moments are not added up.
+        self.cgroup.pids().into_iter().for_each(|pid| _ = fs::write(format!("/proc/{pid}/clear_refs"), "5"));
         let objects = Objects::of(self.process.id());
         if objects.runs >= self.objects.runs && objects.map_bytes >= self.objects.map_bytes {
             self.objects = objects;
