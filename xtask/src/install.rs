@@ -46,5 +46,6 @@ fn install(folder: &Path) -> Result<Command> {
     command.current_dir(folder).env("PATH", env::join_paths(plain_path)?).env_remove("RUSTC_BOOTSTRAP");
     command.args(["install", "--quiet", "--debug", "--root", ".", "--target-dir"]).arg(files::target());
     command.args(["--config=profile.dev.opt-level=1", "--config=profile.dev.debug=false"]);
+    command.arg("--config=profile.dev.package.profiler.opt-level=0");
     Ok(command)
 }

@@ -175,7 +175,9 @@ pub fn bpf_linker() -> Result<PathBuf> {
     if !linker.exists() {
         eprintln!("installing bpf-linker {BPF_LINKER} into {}", root.display());
         let arguments = ["install", "bpf-linker", "--locked", "--version", BPF_LINKER, "--root"];
-        cargo::command().args(arguments).arg(root).run()?;
+        // The work is done in LLVM's library, so optimising the rest only makes the installation slower.
+        let quick = ["--config=profile.release.opt-level=0", "--config=profile.release.debug=false"];
+        cargo::command().args(arguments).arg(root).args(quick).run()?;
     }
     Ok(linker)
 }
