@@ -98,6 +98,14 @@ impl Capture {
         if !scaled.is_empty() {
             notes.push(format!("counters were multiplexed, so these are scaled estimates: {}", scaled.join(", ")));
         }
+        let on_cgroup = self.meter.counters.counters.iter().map(|counter| counter.on_cgroup);
+        if profile.events.iter().zip(on_cgroup).any(|(event, on_cgroup)| event.scaled && on_cgroup) {
+            notes.push(
+                "events had to take turns while on a cgroup, which Linux from 6.2 may mistime; their estimates can \
+                 be off severalfold"
+                    .into(),
+            );
+        }
         for (reader, weighed) in self.layout.readers.iter().zip(&self.layout.weights) {
             let Some(key) = weighed.as_ref().map(|weighed| &weighed.key) else { continue };
             if profile.samples.seen > 0 && profile.cgroups.values().all(|cgroup| !cgroup.histograms.contains_key(key)) {

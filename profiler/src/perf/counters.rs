@@ -1,6 +1,7 @@
 //! The open events of a capture: a descriptor for each counter on each of its CPUs.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, PoisonError};
@@ -14,7 +15,7 @@ use super::ring::Ring;
 use super::settle::{Settled, Trial};
 use super::{Counter, Rate, Reading, Request, Sampler, attributes, explain};
 use crate::cli::Usage;
-use crate::event::{Event, Group};
+use crate::event::{Event, Group, is_software};
 use crate::profile::{self, Status};
 
 /// Events that are open and, at first, disabled. Dropping this closes them.
@@ -93,7 +94,7 @@ impl Counters {
             }
             this.add_samplers(first);
         }
-        this.choose_scopes(&cpus);
+        this.choose_scopes(&cpus)?;
         cpus.iter().try_for_each(|&cpu| this.open_cpu(cpu))?;
         this.notes = this.notes.drain(..).collect::<IndexSet<_>>().into_iter().collect();
         Ok(this)
@@ -144,10 +145,17 @@ impl Counters {
     }
 
     /// Takes a typed group off its cgroup where the kernel refuses that, or would give wrong times to scale by.
-    fn choose_scopes(&mut self, cpus: &[u32]) {
+    fn choose_scopes(&mut self, cpus: &[u32]) -> Result<()> {
         let scoped = || self.parts.iter().filter(|part| part.members.iter().any(|(i, _)| self.counters[*i].on_cgroup));
-        let in_hardware = |part: &Part| part.members.iter().any(|(index, _)| !self.counters[*index].is_software());
-        let mixed = scoped().any(in_hardware) && !scoped().all(in_hardware) && !self.kernel.has_one_context();
+        let mixed =
+            scoped().any(Part::is_hardware) && !scoped().all(Part::is_hardware) && !self.kernel.has_one_context();
+        let mut crowded = BTreeMap::new();
+        for part in scoped().filter(|part| part.is_hardware()) {
+            if let Entry::Vacant(entry) = crowded.entry(self.cgroup_id(part)) {
+                let cgroup = *entry.key();
+                entry.insert(self.is_crowded(cgroup, cpus)?);
+            }
+        }
         let mut reasons = BTreeMap::new();
         for part in scoped() {
             let (leader, event) = &part.members[0];
@@ -158,8 +166,13 @@ impl Counters {
             let reason = match self.kernel.open(attr, place) {
                 _ if event.uncore => format!("{name} belongs to no cgroup; counting it for the whole machine"),
                 Err(errno) => format!("{name} cannot be opened on the cgroup ({errno}); filtering in eBPF instead"),
-                Ok(_) if mixed && in_hardware(part) => "this kernel mistimes hardware events that share a cgroup \
-                    with software events; filtering them in eBPF instead"
+                Ok(_) if !part.is_hardware() => continue,
+                Ok(_) if mixed => "this kernel mistimes hardware events that share a cgroup with software events; \
+                    filtering them in eBPF instead"
+                    .to_owned(),
+                // From 6.2 until a fix that nothing reveals, rotating the counters does not advance a cgroup's clock.
+                Ok(_) if crowded.get(&self.cgroup_id(part)) == Some(&true) => "the hardware events must take turns, \
+                    which the kernel may mistime on a cgroup; filtering them in eBPF instead"
                     .to_owned(),
                 Ok(_) => continue,
             };
@@ -169,6 +182,24 @@ impl Counters {
             counter.on_cgroup &= !reasons.contains_key(&counter.request_group);
         }
         self.notes.extend(reasons.into_values());
+        Ok(())
+    }
+
+    fn cgroup_id(&self, part: &Part) -> Option<u64> {
+        let cgroup = self.cgroups[self.counters[part.members.first()?.0].request_group].as_ref()?;
+        rustix::fs::fstat(cgroup).ok().map(|folder| folder.st_ino)
+    }
+
+    /// Whether the PMU is too small for all that counts while `cgroup` runs.
+    fn is_crowded(&self, cgroup: Option<u64>, cpus: &[u32]) -> Result<bool> {
+        let competes = |part: &&Part| {
+            part.is_hardware() && !part.members[0].1.uncore && [None, cgroup].contains(&self.cgroup_id(part))
+        };
+        let rivals: Vec<_> = self.parts.iter().filter(competes).collect();
+        Trial { kernel: &*self.kernel, sampling: None, cpus }.take_turns(|cpu| {
+            let here = rivals.iter().filter(|part| part.is_on(cpu));
+            here.map(|part| part.members.iter().map(|(_, event)| event).collect()).collect()
+        })
     }
 
     /// Opens every event that exists on `cpu`, disabled and at zero. A CPU that is offline gets none.
@@ -255,6 +286,10 @@ impl Counters {
 }
 
 impl Part {
+    fn is_hardware(&self) -> bool {
+        self.members.iter().any(|(_, event)| !is_software(&event.attr))
+    }
+
     fn is_on(&self, cpu: u32) -> bool {
         self.cpus.as_ref().is_none_or(|own| own.contains(&cpu))
     }

@@ -220,15 +220,7 @@ impl Trial<'_> {
             return Ok(true);
         }
         'cpus: for &cpu in self.cpus {
-            let mut open: Vec<OwnedFd> = Vec::new();
-            for event in &events {
-                match self.open_on(cpu, event.attr, open.first().map(AsFd::as_fd)) {
-                    Ok(fd) => open.push(fd),
-                    Err(Errno::NODEV) => continue 'cpus,
-                    Err(errno) => return Err(explain::refusal(event, errno)),
-                }
-            }
-            self.kernel.control(open[0].as_fd(), Control::Enable)?;
+            let Some(open) = self.start(cpu, &events)? else { continue };
             for _ in 0..PATIENCE.0 {
                 if self.kernel.read(open[0].as_fd())?.is_some_and(|reading| reading.running_ns > 0) {
                     continue 'cpus;
@@ -238,6 +230,33 @@ impl Trial<'_> {
             return Ok(false);
         }
         Ok(true)
+    }
+
+    /// Whether these groups would have to take turns on the PMU of some CPU.
+    pub fn take_turns<'e>(&self, groups_on: impl Fn(u32) -> Vec<Vec<&'e Event>>) -> Result<bool> {
+        for &cpu in self.cpus {
+            let groups = groups_on(cpu).into_iter().filter_map(|events| self.start(cpu, &events).transpose());
+            for open in &groups.collect::<Result<Vec<_>>>()? {
+                if self.kernel.read(open[0].as_fd())?.is_some_and(|reading| reading.running_ns < reading.enabled_ns) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Opens and enables a group, unless the CPU is offline.
+    fn start(&self, cpu: u32, events: &[&Event]) -> Result<Option<Vec<OwnedFd>>> {
+        let mut open: Vec<OwnedFd> = Vec::new();
+        for event in events {
+            match self.open_on(cpu, event.attr, open.first().map(AsFd::as_fd)) {
+                Ok(fd) => open.push(fd),
+                Err(Errno::NODEV) => return Ok(None),
+                Err(errno) => return Err(explain::refusal(event, errno)),
+            }
+        }
+        self.kernel.control(open[0].as_fd(), Control::Enable)?;
+        Ok(Some(open))
     }
 }
 

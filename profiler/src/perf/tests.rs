@@ -196,6 +196,8 @@ fn a_group_leaves_its_cgroup_only_where_it_must() {
     assert_eq!(scopes(Fake::default(), "cycles,cs"), (vec![true, true], 0));
     assert_eq!(scopes(old(), "{cycles,cs}"), (vec![true, true], 0));
     assert_eq!(scopes(old(), "cycles,cs"), (vec![false, true], 1));
+    assert_eq!(scopes(Fake { pinned: 4, ..Fake::default() }, "cycles,cs"), (vec![false, true], 1));
+    assert_eq!(scopes(Fake { pinned: 3, ..Fake::default() }, "cycles,cs"), (vec![true, true], 0));
     assert_eq!(scopes(Fake { cgroup_refusal: Some(Errno::NOENT), ..old() }, "cs"), (vec![false], 1));
 }
 

@@ -39,9 +39,22 @@ fn the_members_of_a_split_group_are_scaled_in_a_cgroup_beside_software_events() 
     let _busy = cgroup.spawn(&mut std::process::Command::new(workload("busy")));
     let events = "task-clock,{ticks/name=one/,ticks/step=2,name=two/,ticks/step=3,name=three/}:W";
     let profile = capture(["stat", "-e", events, "-G", cgroup.path(), "--duration", "2s"]);
+    assert!(profile.notes().iter().any(|note| note.contains("filtering them in eBPF")), "{:?}", profile.notes());
     for (key, step) in [("one", 1), ("two", 2), ("three", 3)] {
         assert_eq!(profile.event(key)["scaled"], true);
         assert_near(profile.total(key), step * profile.total("task-clock"), 10.0);
+    }
+}
+
+#[test]
+fn groups_that_fill_the_pmu_in_different_cgroups_do_not_take_turns() {
+    TestPmu::reset().counters(1);
+    let cgroups = [Cgroup::new("web"), Cgroup::new("db")];
+    let _busy = cgroups.each_ref().map(|cgroup| cgroup.spawn(&mut std::process::Command::new(workload("busy"))));
+    let names = format!("{},{}", cgroups[0].path(), cgroups[1].path());
+    let profile = capture(["stat", "-e", "ticks/name=web/,ticks/name=db/", "-G", &names, "--duration", "500ms"]);
+    for key in ["web", "db"] {
+        assert!(profile.total(key) > 0 && profile.event(key)["scaled"] == false, "{:?}", profile.events());
     }
 }
 
