@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io::Write;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use profiler_tests::{Cgroup, workload};
@@ -92,9 +93,9 @@ pub fn growth() {
 }
 
 /// Stacks of 20 frames among 2,000 functions that branch as a program's do: little near the root, much near the leaves.
-fn folded(stacks: u32) -> String {
+fn folded(stacks: Range<u64>) -> String {
     let mut text = String::new();
-    for stack in 0..u64::from(stacks) {
+    for stack in stacks {
         let mut function = 1;
         text += "main";
         for depth in (0..20).rev() {
@@ -108,10 +109,12 @@ fn folded(stacks: u32) -> String {
 
 pub fn page() {
     let folder = tempfile::tempdir().unwrap();
-    for size in [1, 10] {
-        std::fs::write(folder.path().join("x.folded"), folded(100_000 * size)).unwrap();
-        Tool::run(folder.path(), &format!("exec $PROFILER_BIN report x.folded -o {size}.pb.gz"));
+    // In one file, the million would be past the limit of size.
+    for part in 0..10 {
+        let stacks = folded(part * 100_000..(part + 1) * 100_000);
+        std::fs::write(folder.path().join(format!("{part}.folded")), stacks).unwrap();
     }
+    Tool::run(folder.path(), "$PROFILER_BIN report 0.folded -o 1.pb.gz; $PROFILER_BIN report *.folded -o 10.pb.gz");
     table(GROWTH);
     compare("`report -o x.html`, 100,000 to 1,000,000 stacks", |size| {
         Tool::run(folder.path(), &format!("exec $PROFILER_BIN report {size}.pb.gz -o {size}.html"))
