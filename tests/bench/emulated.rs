@@ -6,11 +6,11 @@ use profiler_tests::{Live, Run, workload};
 
 use crate::measure::{MB, Objects, table};
 
-/// The instructions of the whole machine while `script` runs, and what it printed before.
-fn count(script: &str) -> (f64, String) {
+/// The instructions of the whole machine while `script` runs, and the samples that it says it took.
+fn count(script: &str) -> (f64, Option<f64>) {
     let run = Run::ok(Command::new(workload("count_instructions")).arg(script).current_dir("/tmp"));
-    let (printed, count) = run.stdout.trim().rsplit_once('\n').unwrap_or(("", run.stdout.trim()));
-    (count.parse().unwrap(), printed.into())
+    let before = run.stderr.split_once(" sample").and_then(|(before, _)| before.rsplit([' ', '\n', '(']).next());
+    (run.stdout.trim().parse().unwrap(), before.and_then(|samples| samples.replace(',', "").parse().ok()))
 }
 
 /// One instruction takes a nanosecond here, so each workload takes about three seconds.
@@ -19,16 +19,11 @@ pub fn instructions() {
         ("repeated", format!("{} 500000000", workload("frames32"))),
         ("all distinct", format!("{} 250000 27 2000 < /dev/null > /dev/null", workload("paths"))),
     ];
-    // Each tool ends with a text of every stack with its names, and then prints how many samples it took.
-    let ours = |hz: u32, command: &str| {
-        let record = format!("profiler record -F {hz} -o x.folded -- {command} 2> log");
-        count(&format!("{record}; sed -n 's/ samples*: .*//p' log | tr -d ,"))
-    };
+    // Each tool ends with a text of every stack with its names.
+    let ours = |hz: u32, command: &str| count(&format!("profiler record -F {hz} -o x.folded -- {command}"));
     let perf = |hz: u32, command: &str| {
-        let record = format!(
-            "perf record -gN -e cpu-clock -F {hz} -o x.data -- {command} 2> log; perf script -i x.data > /dev/null"
-        );
-        count(&format!("{record}; rm x.data; sed -n 's/.*(\\([0-9]*\\) samples).*/\\1/p' log"))
+        let record = format!("perf record -gN -e cpu-clock -F {hz} -o x.data -- {command}");
+        count(&format!("{record} && perf script -i x.data > /dev/null && rm x.data"))
     };
     table("Stacks | Hz | profiler | perf | profiler, after start-up | perf, after start-up");
     let idle = count("/bin/true").0;
@@ -37,7 +32,7 @@ pub fn instructions() {
         let alone = count(command).0;
         for hz in [99, 999, 10_000] {
             let extra = [ours(hz, command), perf(hz, command)]
-                .map(|(all, samples)| (all - alone, samples.trim().parse::<f64>().unwrap()));
+                .map(|(all, samples)| (all - alone, samples.expect("a count of samples")));
             let each = |tool: usize, less: f64| (extra[tool].0 - less) / extra[tool].1;
             println!(
                 "| {name} | {hz} | {:.0} | {:.0} | {:.0} | {:.0} |",

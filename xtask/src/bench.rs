@@ -90,11 +90,8 @@ fn add_perf(machine: &Machine) -> Result<()> {
         .filter(|file| file.is_file() && file.with_file_name("").ends_with("aarch64-linux-gnu"))
     {
         let name = library.file_name().unwrap_or_default().to_string_lossy();
-        // Programs ask for a library by its major version. The guest has a C library already.
-        if name
-            .split_once(".so.")
-            .is_some_and(|(stem, version)| stem != "libc" && (library.is_symlink() || !version.contains('.')))
-        {
+        // The guest has a C library already.
+        if name.split_once(".so.").is_some_and(|(stem, _)| stem != "libc") {
             machine.image.write(&format!("/perf/{name}"), files::read(library)?)?;
         }
     }
