@@ -10,7 +10,7 @@ use profiler_common::records::{self, File, Header, NAME_BYTES, PATH_BYTES};
 use profiler_common::{hash, maple, tables};
 
 use crate::maps::{self, KNOWN_FILES, Map, config, offset};
-use crate::sys::{self, Loop, peek};
+use crate::sys::{self, Loop, Typed, peek};
 use crate::task::Task;
 use crate::{ring, stack};
 
@@ -33,6 +33,8 @@ pub struct Mappings {
     found: u64,
     /// Stands for the process and the state of its mappings.
     version: u64,
+    /// The process's id, where `version` is kept.
+    process: u64,
     /// The process's `mm_struct`.
     mm: u64,
     /// What the search is at: a tagged node, and at its end a `vm_area_struct`.
@@ -51,12 +53,12 @@ impl Mappings {
     /// changed since, which only kernels that count such changes can tell. It is never kept across a drain, when
     /// userspace may want a file announced again.
     #[inline(always)]
-    pub fn begin(&mut self) {
-        let mm = Task::current().0.follow(offset!(task_mm));
+    pub fn begin(&mut self, mm: Typed) {
         let counts_changes = offset!(mm_changes) != 0;
         if counts_changes {
             let epoch = maps::control().map_or(0, |control| sys::load(&control.epoch));
-            let version = hash::mix(process_id(), epoch << 32 | u64::from(mm.get::<u32>(offset!(mm_changes))));
+            self.process = process_id();
+            let version = hash::mix(self.process, epoch << 32 | u64::from(mm.get::<u32>(offset!(mm_changes))));
             if core::mem::replace(&mut self.version, version) == version {
                 return;
             }
@@ -124,7 +126,8 @@ fn add(mappings: &mut Mappings, address: u64) -> u64 {
     } else if start == peek::<u64>(mappings.mm, offset!(mm_vdso)) {
         (records::VDSO, start.wrapping_neg())
     } else {
-        (process_id() & !records::IS_FILE, 0)
+        // Newer verifiers search all the kernel's types at each pointer read from a task, on each path to it.
+        (if offset!(mm_changes) != 0 { mappings.process } else { process_id() } & !records::IS_FILE, 0)
     };
     let len = mappings.member(offset!(vma_end)) - start;
     mappings.recent[sys::opaque(index) as usize % 4] = Mapping { start, len, bias, file: id };
@@ -213,7 +216,7 @@ pub fn identify(context: RawTracePointContext) -> i32 {
     let Some(control) = maps::control() else { return 0 };
     control.file_id = 0;
     stack::with_scratch(|scratch| {
-        scratch.mappings.begin();
+        scratch.mappings.begin(Task::current().memory());
         if scratch.mappings.find(sys::argument(context.as_ptr(), 0)) {
             control.file_id = file_id(scratch.mappings.member(offset!(vma_file)));
         }

@@ -48,8 +48,9 @@ pub fn exec(context: BtfTracePointContext) -> i32 {
     // Announcing the program now lets userspace have its tables ready by the first sample.
     if config!(stacks) != 0 && task.place().in_target() {
         stack::with_scratch(|scratch| {
-            scratch.mappings.begin();
-            scratch.mappings.at(task.0.follow(offset!(task_mm)).get(offset!(mm_code)));
+            let mm = task.memory();
+            scratch.mappings.begin(mm);
+            scratch.mappings.at(mm.get(offset!(mm_code)));
         });
     }
     0

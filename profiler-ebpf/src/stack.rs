@@ -9,7 +9,7 @@ use profiler_common::tables::{self, RowKey, WALKS_PER_CPU, kind};
 use profiler_common::unwind::Registers;
 
 use crate::mappings::Mappings;
-use crate::maps::{KNOWN_STACKS, Map, SCRATCH, config, offset};
+use crate::maps::{KNOWN_STACKS, Map, SCRATCH, config};
 use crate::sys::{self, Loop, Typed};
 use crate::task::Task;
 use crate::{arch, ring};
@@ -82,8 +82,9 @@ pub fn take(context: *mut c_void, start: Start, key: &mut RowKey) {
         if start == Start::Kernel {
             key.kernel = helper_stack(context, scratch, 0);
         }
-        if !task.is_kernel_thread() && task.0.follow(offset!(task_mm)).address() != 0 {
-            key.user = user_stack(context, scratch);
+        let mm = task.memory();
+        if !task.is_kernel_thread() && mm.address() != 0 {
+            key.user = user_stack(context, scratch, mm);
         }
         key.kind = kind::STACK;
         if sys::load(&key.user) == UNSENT || sys::load(&key.kernel) == UNSENT {
@@ -97,15 +98,15 @@ const UNSENT: u64 = 1;
 
 #[cfg(not(feature = "baseline"))]
 #[inline(always)]
-fn user_stack(_: *mut c_void, scratch: &mut Scratch) -> u64 {
+fn user_stack(_: *mut c_void, scratch: &mut Scratch, mm: Typed) -> u64 {
     scratch.header.kind = records::kind::USER_STACK;
-    crate::unwind::walk(scratch);
+    crate::unwind::walk(scratch, mm);
     publish(scratch, sys::load(&scratch.depth) * size_of::<Frame>() as u64)
 }
 
 #[cfg(feature = "baseline")]
 #[inline(always)]
-fn user_stack(context: *mut c_void, scratch: &mut Scratch) -> u64 {
+fn user_stack(context: *mut c_void, scratch: &mut Scratch, _: Typed) -> u64 {
     helper_stack(context, scratch, aya_ebpf::bindings::BPF_F_USER_STACK.into())
 }
 

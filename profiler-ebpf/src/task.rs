@@ -64,6 +64,12 @@ impl Task {
         self.0.get::<u32>(offset!(task_flags)) & (PF_KTHREAD | PF_IO_WORKER) != 0
     }
 
+    /// Its `mm_struct`, which may be null.
+    #[inline(always)]
+    pub fn memory(self) -> Typed {
+        self.0.follow(offset!(task_mm))
+    }
+
     /// Its thread id in the initial namespace.
     #[inline(always)]
     pub fn tid(self) -> u32 {

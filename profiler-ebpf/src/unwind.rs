@@ -10,12 +10,12 @@ use crate::arch::ARCH;
 use crate::mappings::Mapping;
 use crate::maps::{self, ARENAS, CACHED_RULES, Map, RULES, TABLES, config};
 use crate::stack::{Scratch, WINDOW};
-use crate::sys::{self, Loop};
+use crate::sys::{self, Loop, Typed};
 
 /// Fills `scratch.frames` from `scratch.registers`, and sets the depth, the hash, and whether the root was reached.
 #[inline(always)]
-pub fn walk(scratch: &mut Scratch) {
-    scratch.mappings.begin();
+pub fn walk(scratch: &mut Scratch, mm: Typed) {
+    scratch.mappings.begin(mm);
     (scratch.depth, scratch.hash, scratch.header.detail, scratch.window_start) = (0, config!(seed), 0, u64::MAX);
     Walk(scratch).repeat(FRAMES as u32);
 }

@@ -13,41 +13,48 @@ fn count(script: &str) -> (f64, Option<f64>) {
     (run.stdout.trim().parse().unwrap(), before.and_then(|samples| samples.replace(',', "").parse().ok()))
 }
 
-/// One instruction takes a nanosecond here, so each workload takes about three seconds.
-pub fn instructions() {
-    let workloads = [
-        ("repeated", format!("{} 500000000", workload("frames32"))),
-        ("all distinct", format!("{} 250000 27 2000 < /dev/null > /dev/null", workload("paths"))),
-    ];
-    // Each tool ends with a text of every stack with its names.
-    let ours = |hz: u32, command: &str| count(&format!("profiler record -F {hz} -o x.folded -- {command}"));
-    let perf = |hz: u32, command: &str| {
-        let record = format!("perf record -gN -e cpu-clock -F {hz} -o x.data -- {command}");
-        count(&format!("{record} && perf script -i x.data > /dev/null && rm x.data"))
+/// A command that runs for about this many samples. An instruction takes a nanosecond here.
+fn work(distinct: bool, hz: u64, samples: u64) -> String {
+    let instructions = samples * 1_000_000_000 / hz;
+    let main = match distinct {
+        true => format!("{} {} 27 2000 < /dev/null > /dev/null", workload("paths"), instructions / 12_000),
+        false => format!("{} {}", workload("frames32"), instructions / 6),
     };
-    table("Stacks | Hz | profiler | perf | profiler, after start-up | perf, after start-up");
-    let idle = count("/bin/true").0;
-    let start_up = [ours(99, "/bin/true").0 - idle, perf(99, "/bin/true").0 - idle];
-    for (name, command) in &workloads {
-        let alone = count(command).0;
-        for hz in [99, 999, 10_000] {
-            let extra = [ours(hz, command), perf(hz, command)]
-                .map(|(all, samples)| (all - alone, samples.expect("a count of samples")));
-            let each = |tool: usize, less: f64| (extra[tool].0 - less) / extra[tool].1;
-            println!(
-                "| {name} | {hz} | {:.0} | {:.0} | {:.0} | {:.0} |",
-                each(0, 0.0),
-                each(1, 0.0),
-                each(0, start_up[0]),
-                each(1, start_up[1])
-            );
+    // A few samples in the kernel, so that every run pays for reading its symbols.
+    format!("sh -c 'dd if=/dev/zero of=/dev/null bs=1M count={} 2> /dev/null; {main}'", 40_000 / hz)
+}
+
+/// A short and a long capture tell the cost of a sample from that of starting and ending.
+pub fn instructions() {
+    // Each tool ends with a text of every stack with its names.
+    let scripts = |hz: u64, command: &str| {
+        let perf = format!("perf record -gN -e cpu-clock -F {hz} -o x.data -- {command}");
+        [
+            format!("profiler record -F {hz} -o x.folded -- {command}"),
+            format!("{perf} && perf script -i x.data > /dev/null && rm x.data"),
+        ]
+    };
+    // The kernel prepares some things for their first user.
+    scripts(99, "/bin/true").iter().for_each(|script| _ = count(script));
+    table(
+        "Stacks | Hz | Each further sample | perf | Start and end, millions | perf | All, per sample of 4,000 | perf",
+    );
+    for (name, distinct) in [("repeated", false), ("all distinct", true)] {
+        for hz in [99, 499, 1999, 10_000] {
+            let [short, long] = [500, 4000].map(|samples| {
+                let command = work(distinct, hz, samples);
+                let alone = count(&command).0;
+                scripts(hz, &command).map(|script| count(&script)).map(|(all, taken)| (all - alone, taken.unwrap()))
+            });
+            let [ours, perf] = [0, 1].map(|tool| {
+                let ((less, few), (more, many)) = (short[tool], long[tool]);
+                let each = (more - less) / (many - few);
+                [each, (less - few * each) / 1e6, more / many]
+            });
+            let pairs: String = ours.iter().zip(perf).map(|(ours, perf)| format!(" {ours:.0} | {perf:.0} |")).collect();
+            println!("| {name} | {hz} |{pairs}");
         }
     }
-    println!(
-        "\nStart-up and exit, in millions of instructions: profiler {:.0}, perf {:.0}.",
-        start_up[0] / 1e6,
-        start_up[1] / 1e6
-    );
 }
 
 /// The formula of `docs/performance.md`, for `record` at 99 Hz or for `latency runq`, without unwind tables.
