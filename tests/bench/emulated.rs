@@ -34,8 +34,9 @@ pub fn instructions() {
             format!("{perf} && perf script -i x.data > /dev/null && rm x.data"),
         ]
     };
-    // The kernel prepares some things for their first user.
-    scripts(99, "/bin/true").iter().for_each(|script| _ = count(script));
+    // The second round counts: the kernel prepares some things for their first user.
+    let [_, [ours, perf]] = [(); 2].map(|()| scripts(99, "/bin/true").map(|script| count(&script).0 / 1e6));
+    println!("Millions of instructions for a command that ends at once: {ours:.0}, and {perf:.0} with perf.\n");
     table(
         "Stacks | Hz | Each further sample | perf | Start and end, millions | perf | All, per sample of 4,000 | perf",
     );
