@@ -41,9 +41,9 @@ pub fn crowd() {
 }
 
 /// Prints the costs of a small and a ten times larger job.
-fn compare(name: &str, job: impl Fn(u32) -> Tool) {
+fn compare(name: &str, rounds: u32, job: impl Fn(u32) -> Tool) {
     let mut figures = [(); 2].map(|()| [(); 2].map(|()| Rounds::default()));
-    for _ in 0..3 {
+    for _ in 0..rounds {
         for (size, [cpu, memory]) in [1, 10].into_iter().zip(&mut figures) {
             let tool = job(size);
             cpu.push(tool.cpu_seconds());
@@ -65,13 +65,13 @@ pub fn growth() {
     let folder = tempfile::tempdir().unwrap();
     let capture = |args: String| Tool::run(folder.path(), &format!("exec $PROFILER_BIN {args} -o x.pb.gz 2>/dev/null"));
     table(GROWTH);
-    compare("`latency runq`, 100 to 1,000 cgroups", |size| {
+    compare("`latency runq`, 100 to 1,000 cgroups", 3, |size| {
         let parent = Cgroup::new("growth");
         let mut ring = ring(&parent, 100 * size, 100 * size, 1 << 40, 1000);
         let_run(&mut ring);
         capture(format!("latency runq --duration 3 -G {}", parent.path()))
     });
-    compare("`record`, 10,000 to 100,000 stacks", |size| {
+    compare("`record`, 10,000 to 100,000 stacks", 3, |size| {
         let cgroup = Cgroup::new("growth");
         // The workload's own CPU time goes to its own cgroup.
         let paths = format!(
@@ -87,7 +87,7 @@ pub fn growth() {
         )
     });
     let redis = crate::servers::Redis::start();
-    compare("`record` of redis at 999 Hz, 1.5 to 15 s", |size| {
+    compare("`record` of redis at 999 Hz, 1.5 to 15 s", 3, |size| {
         capture(format!("record -F 999 --duration {}ms -G {}", 1500 * size, redis.cgroup.path()))
     });
 }
@@ -116,7 +116,7 @@ pub fn page() {
     }
     Tool::run(folder.path(), "$PROFILER_BIN report 0.folded -o 1.pb.gz; $PROFILER_BIN report *.folded -o 10.pb.gz");
     table(GROWTH);
-    compare("`report -o x.html`, 100,000 to 1,000,000 stacks", |size| {
+    compare("`report -o x.html`, 100,000 to 1,000,000 stacks", 11, |size| {
         Tool::run(folder.path(), &format!("exec $PROFILER_BIN report {size}.pb.gz -o {size}.html"))
     });
     println!();
