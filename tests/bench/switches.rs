@@ -39,9 +39,10 @@ pub fn run_queue() {
     }
 }
 
-/// Processes in cgroups of their own below `parent`, of which `players` pass a token.
-pub fn ring(parent: &Cgroup, members: u32, players: u32, passes: u64, pause_us: u32) -> Gated {
-    let numbers = [members.into(), players.into(), passes, pause_us.into()].map(|number: u64| number.to_string());
+/// Processes in `cgroups` below `parent`, at least one in each, of which `players` pass a token.
+pub fn ring(parent: &Cgroup, cgroups: u32, players: u32, passes: u64, pause_us: u32) -> Gated {
+    let numbers = [cgroups.max(players).into(), players.into(), passes, pause_us.into(), cgroups.into()]
+        .map(|number: u64| number.to_string());
     Gated::start(Command::new(workload("token_ring")).arg(parent.dir()).args(numbers))
 }
 
@@ -50,14 +51,14 @@ pub fn booking() {
     const GROUP: &str = "{cpu-clock,page-faults,context-switches,cpu-migrations}:S";
     let elsewhere = Cgroup::new("empty");
     table(
-        "Cgroups, and how many take turns | Target | eBPF ns per switch | Wall ns per switch | Wall ns with `perf stat -G` | Wall ns alone",
+        "Cgroups, and processes that take turns | Target | eBPF ns per switch | Wall ns per switch | Wall ns with `perf stat -G` | Wall ns alone",
     );
-    for (members, players, inside) in
-        [(10, 10, true), (1000, 10, true), (1000, 1000, true), (10, 10, false), (1000, 10, false)]
+    for (cgroups, players, inside) in
+        [(10, 10, true), (1000, 10, true), (10, 1000, true), (1000, 1000, true), (10, 10, false), (1000, 10, false)]
     {
         let parent = Cgroup::new("ring");
         let target = if inside { parent.path() } else { elsewhere.path() };
-        let mut ring = ring(&parent, members, players, PASSES, 0);
+        let mut ring = ring(&parent, cgroups, players, PASSES, 0);
         let mut per_switch = || ring.work()[0] as f64 / PASSES as f64;
         let [mut program, mut ours, mut events, mut alone] = [(); 4].map(|()| Rounds::default());
         for _ in 0..5 {
@@ -76,7 +77,7 @@ pub fn booking() {
             perf.0.wait().unwrap();
         }
         println!(
-            "| {members}, {players} | {} | {program} | {ours} | {events} | {alone} |",
+            "| {cgroups}, {players} | {} | {program} | {ours} | {events} | {alone} |",
             if inside { "inside" } else { "outside" }
         );
     }

@@ -1,7 +1,7 @@
 // cflags: -O1
-// token_ring PARENT MEMBERS PLAYERS PASSES [PAUSE_US]: puts each of MEMBERS processes on CPU 0 and in a cgroup of its
-// own below the folder PARENT, and runs each once. Then the first PLAYERS of them pass a token around, PASSES times in
-// all, pausing once a round. Prints the time that took.
+// token_ring PARENT MEMBERS PLAYERS PASSES PAUSE_US CGROUPS: puts MEMBERS processes on CPU 0, deals them out to CGROUPS
+// below the folder PARENT, and runs each once. Then the first PLAYERS of them pass a token around, PASSES times in all,
+// pausing once a round. Prints the time that took.
 #include "common.h"
 #include <fcntl.h>
 #include <signal.h>
@@ -36,8 +36,8 @@ int main(int argc, char **argv)
 	struct rlimit files = { MOST + 64, MOST + 64 };
 	char path[600];
 
-	CHECK(argc >= 5 && atoi(argv[2]) < MOST && setrlimit(RLIMIT_NOFILE, &files) == 0);
-	int members = atoi(argv[2]);
+	CHECK(argc == 7 && atoi(argv[2]) < MOST && setrlimit(RLIMIT_NOFILE, &files) == 0);
+	int members = atoi(argv[2]), cgroups = atoi(argv[6]);
 	pin_to_cpu(0);
 	done = eventfd(0, 0);
 	for (int i = 0; i < members; i++)
@@ -45,11 +45,11 @@ int main(int argc, char **argv)
 	for (int i = 0; i < members; i++) {
 		if (fork() == 0) {
 			prctl(PR_SET_PDEATHSIG, SIGKILL);
-			snprintf(path, sizeof path, "%s/player-%d", argv[1], i);
+			snprintf(path, sizeof path, "%s/player-%d", argv[1], i % cgroups);
 			mkdir(path, 0755);
-			snprintf(path, sizeof path, "%s/player-%d/cgroup.procs", argv[1], i);
+			snprintf(path, sizeof path, "%s/player-%d/cgroup.procs", argv[1], i % cgroups);
 			CHECK(write(open(path, O_WRONLY), "0", 1) == 1);
-			play(i, argc > 5 ? atol(argv[5]) : 0);
+			play(i, atol(argv[5]));
 		}
 	}
 	pass(members, members);
