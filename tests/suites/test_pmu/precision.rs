@@ -59,6 +59,19 @@ fn groups_that_fill_the_pmu_in_different_cgroups_do_not_take_turns() {
 }
 
 #[test]
+fn events_that_take_turns_while_on_nested_cgroups_get_a_warning() {
+    TestPmu::reset().counters(1);
+    let outer = Cgroup::new("outer");
+    let inner = outer.child("inner");
+    let _busy = [0; 2].map(|_| inner.spawn(&mut std::process::Command::new(workload("busy"))));
+    // Switches advance the cgroups' clocks. Without them one event might be given all the time, and none be scaled.
+    let _waker = outer.spawn(std::process::Command::new("sh").args(["-c", "while :; do sleep 0.01; done"]));
+    let names = format!("{},{}", outer.path(), inner.path());
+    let profile = capture(["stat", "-e", "ticks/name=outer/,ticks/name=inner/", "-G", &names, "--duration", "2s"]);
+    assert!(profile.notes().iter().any(|note| note.contains("may mistime; their estimates")), "{:?}", profile.notes());
+}
+
+#[test]
 fn a_counter_that_has_the_pmu_to_itself_is_not_scaled_beside_software_events() {
     TestPmu::reset();
     let cgroup = Cgroup::new("mixed");
