@@ -10,16 +10,57 @@ use profiler_tests::{Agent, Cgroup, Gated, Run, profiler, workload};
 const MS_PER_CGROUP: u64 = 120;
 const PROCESSES_PER_CGROUP: u64 = 10;
 const FAULTS: u64 = 3;
+/// The agent keeps up to 64 intervals for its page, so its memory is meant to grow until there have been that many.
+const WARM_UP_INTERVALS: usize = 70;
 
-/// The agent's resident bytes and open descriptors.
-fn held(agent: &Agent) -> [u64; 2] {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", agent.process.id())).unwrap().count();
-    [agent.metrics().sum("agent_resident_memory_bytes", &[]) as u64, descriptors as u64]
+/// What an agent holds. Beside anonymous memory it has tables of a fixed size, and pages of files, which the kernel
+/// reclaims when it likes.
+#[derive(Clone, Copy, Debug, Default)]
+struct Held {
+    resident: u64,
+    anonymous: u64,
+    /// The child that names code leaves when idle, and then counts as it was last seen.
+    anonymous_of_child: u64,
+    descriptors: u64,
+}
+
+fn anonymous_bytes(pid: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    Some(status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+impl Held {
+    fn update(&mut self, agent: &Agent) {
+        let pid = agent.process.id().to_string();
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+        let children: String =
+            threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok()).collect();
+        *self = Self {
+            resident: agent.metrics().sum("agent_resident_memory_bytes", &[]) as u64,
+            anonymous: anonymous_bytes(&pid).unwrap(),
+            anonymous_of_child: children
+                .split_whitespace()
+                .find_map(anonymous_bytes)
+                .unwrap_or(self.anonymous_of_child),
+            descriptors: fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as u64,
+        };
+    }
+
+    fn median(all: &[Self]) -> Self {
+        let of =
+            |figure: fn(&Self) -> u64| *Vec::from_iter(all.iter().map(figure)).select_nth_unstable(all.len() / 2).1;
+        Self {
+            resident: of(|held| held.resident),
+            anonymous: of(|held| held.anonymous),
+            anonymous_of_child: of(|held| held.anonymous_of_child),
+            descriptors: of(|held| held.descriptors),
+        }
+    }
 }
 
 #[test]
 fn memory_and_descriptors_are_flat_and_nothing_is_lost() {
-    let seconds: u64 = env::var("PROFILER_SOAK_SECONDS").map_or(24, |seconds| seconds.parse().unwrap());
+    let seconds: u64 = env::var("PROFILER_SOAK_SECONDS").map_or(30, |seconds| seconds.parse().unwrap());
     let cgroups = seconds * 1000 / MS_PER_CGROUP;
     let (parent, folder) = (Cgroup::new("soak"), tempfile::tempdir().unwrap());
     let [processes, faults, count, pause] =
@@ -28,32 +69,34 @@ fn memory_and_descriptors_are_flat_and_nothing_is_lost() {
         parent.command(workload("churn")).args([processes, faults]).arg(parent.dir()).args([count, pause]),
     );
     let directory = format!("--output-dir={}", folder.path().display());
-    let flags = ["-e", "page-faults/period=1/,cpu-clock", "--latency=runq", "--interval=2s", "--series-grace=2s"];
+    let interval = format!("--interval={}ms", (seconds * 3).clamp(100, 2000));
+    let flags = ["-e", "page-faults/period=1/,cpu-clock", "--latency=runq", &interval, "--series-grace=2s"];
     let mut agent = Agent::on(&parent, &[&flags[..], &[&directory]].concat());
 
-    let (began, mut history) = (Instant::now(), Vec::new());
+    let (began, mut held, mut history) = (Instant::now(), Held::default(), Vec::new());
     thread::scope(|scope| {
         let churning = scope.spawn(|| churn.work());
         while !churning.is_finished() {
-            history.push(held(&agent));
+            held.update(&agent);
+            if fs::read_dir(&folder).unwrap().count() > WARM_UP_INTERVALS {
+                history.push(held);
+            }
             thread::sleep(Duration::from_millis(500));
         }
     });
     agent.stop();
 
-    let median = |quarter: &[[u64; 2]], which: usize| {
-        let mut values: Vec<_> = quarter.iter().map(|held| held[which]).collect();
-        values.sort_unstable();
-        values[values.len() / 2]
-    };
-    let quarters: Vec<_> =
-        history.chunks(history.len().div_ceil(4)).map(|quarter| [0, 1].map(|which| median(quarter, which))).collect();
-    println!("{cgroups} cgroups in {:.0?}; bytes and descriptors by quarter: {quarters:?}", began.elapsed());
-    // The first quarter is the warm-up.
-    let ([bytes, descriptors], [last_bytes, last_descriptors]) = (quarters[1], quarters[3]);
-    assert!(last_bytes <= bytes + bytes / 20 && last_descriptors <= descriptors + 2, "{quarters:?}");
+    assert!(history.len() >= 4, "the run ended before the warm-up did");
+    let quarters = [0, 1, 2, 3].map(|n| Held::median(&history[n * history.len() / 4..(n + 1) * history.len() / 4]));
+    println!("{cgroups} cgroups in {:.0?}; medians by quarter, after the warm-up:", began.elapsed());
+    quarters.iter().for_each(|quarter| println!("{quarter:?}"));
+    let [first, .., last] = quarters;
+    assert!(last.anonymous <= first.anonymous * 11 / 10, "the agent grows");
+    assert!((1..=first.anonymous_of_child * 11 / 10).contains(&last.anonymous_of_child), "its child grows");
+    assert!(last.descriptors <= first.descriptors + 2, "descriptors pile up");
+    assert!(last.resident > last.anonymous, "the metric leaves memory out");
 
-    // Merged a minute at a time, since all of a long run is more than a JSON reader should hold.
+    // Merged a few at a time, since all of a long run is more than a JSON reader should hold.
     let mut files: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     let (mut named, mut faults) = (BTreeSet::new(), 0);
