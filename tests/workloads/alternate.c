@@ -1,5 +1,6 @@
 // cflags: -O1
-// alternate ROUNDS: `faulting` and `computing` take turns of 100 microseconds.
+// alternate ROUNDS: `faulting` and `computing` take turns of 100 microseconds. Where one fault takes longer, as it can
+// under emulation, so does the next turn of `computing`.
 #include "common.h"
 
 OWN_FRAME static void faulting(char *page)
@@ -8,9 +9,9 @@ OWN_FRAME static void faulting(char *page)
 		FAULT(page);
 }
 
-OWN_FRAME static void computing(void)
+OWN_FRAME static void computing(long ns)
 {
-	spin_ns(100000);
+	spin_ns(ns);
 }
 
 int main(int argc, char **argv)
@@ -19,8 +20,10 @@ int main(int argc, char **argv)
 
 	CHECK(argc == 2);
 	for (long round = atol(argv[1]); round > 0; round--) {
+		long start = now_ns();
+
 		faulting(page);
-		computing();
+		computing(now_ns() - start);
 	}
 	return 0;
 }

@@ -54,11 +54,15 @@ fn threads_can_own_the_counts_of_a_cgroup() {
 
 #[test]
 fn an_event_that_samples_finds_its_own_function() {
-    let profile = capture(["record", "-e", "cpu-clock,page-faults", "--", &workload("alternate"), "15000"]);
+    // For a frequency, the kernel's first guesses at the period are far too long, on each CPU anew. An emulated CPU may
+    // not take that many faults in the whole run.
+    let events = if in_guest() { "cpu-clock,page-faults/period=50,name=page-faults/" } else { "cpu-clock,page-faults" };
+    let profile = capture(["record", "-e", events, "--", "taskset", "1", &workload("alternate"), "15000"]);
     profile.assert_adds_up();
     let share = profile.share("page-faults", |stack| stack.has("faulting"));
     assert!(share >= 0.99, "{share}: {:?}", profile.leaf_shares("page-faults"));
-    assert!(profile.share("cpu-clock", |stack| stack.has("computing")) > 0.25);
+    let share = profile.share("cpu-clock", |stack| stack.has("computing"));
+    assert!(share > 0.25, "{share}: {:?}", profile.leaf_shares("cpu-clock"));
 }
 
 #[test]
