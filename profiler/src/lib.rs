@@ -5,6 +5,7 @@ mod bpf;
 mod capture;
 mod cli;
 mod event;
+mod heap;
 mod http;
 mod output;
 mod perf;

@@ -13,7 +13,7 @@ use super::export::Export;
 use super::metrics::Status;
 use super::recent::{Piece, Recent};
 use super::{Settings, event_loop, lock, say, usage};
-use crate::capture::{self, Capture, Plan};
+use crate::capture::{Capture, Plan};
 use crate::profile::Profile;
 use crate::target::cgroup::Hierarchy;
 use crate::target::{Target, cpus};
@@ -162,7 +162,7 @@ impl Engine {
                         self.export();
                         self.keep_budget()?;
                         self.follow_target()?;
-                        capture::release_memory();
+                        crate::heap::trim();
                         // After a stall, a whole interval follows, not a burst of empty ones.
                         let next = Some(interval_end + self.settings.interval).filter(|&next| next > Instant::now());
                         interval_end = next.unwrap_or(Instant::now() + self.settings.interval);

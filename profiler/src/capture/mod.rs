@@ -109,15 +109,6 @@ pub fn watch(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// Gives freed memory back to the system. Start-up and naming each need far more than capturing does.
-pub fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions.
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}
-
 impl Capture {
     /// Starts `command`. If the target is a command, this one is, from its exec on.
     pub fn spawn(&self, mut command: tokio::process::Command) -> std::io::Result<tokio::process::Child> {

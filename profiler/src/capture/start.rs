@@ -129,7 +129,7 @@ impl Capture {
                 .note("sampling began before all unwind tables were ready, so early stacks may be truncated".into());
         }
         let throttling = times_runq.then(|| Throttling::new(&scopes.hierarchy, &cgroups));
-        super::release_memory();
+        crate::heap::trim();
 
         // Each drain takes what is waiting for a sample to `[unsampled]`, so there drains are best kept rare.
         let carries = config.books != 0 && !plan.counts_only;

@@ -199,6 +199,7 @@ impl ExportArgs {
 
 /// Reads the command line again, together with the environment and the file.
 pub fn run() -> Result<ExitCode> {
+    crate::heap::share_between_threads();
     let mut args: Args = settings::gather("serve")?;
     args.tuning.max_stacks.get_or_insert(MAX_STACKS);
     let plan = Plan {
