@@ -80,6 +80,7 @@ impl Capture {
                 *cgroup.waited_behind.entry(path.clone()).or_default() += behind_itself;
             }
         }
+        self.containers.sweep(self.clock.drained, |path| self.scopes.hierarchy.find(path).is_ok());
         Unnamed(ledger)
     }
 

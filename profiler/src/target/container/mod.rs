@@ -24,6 +24,8 @@ const MOST_REMEMBERED: usize = 8192;
 /// up to a limit, at which renamed containers and reused paths are still noticed.
 const FIRST_WAIT: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// How long the answer for a removed cgroup is kept after it was last asked for.
+const GRACE: Duration = Duration::from_secs(60);
 
 /// Looks cgroups up, and remembers the answers.
 pub struct Names {
@@ -36,6 +38,8 @@ struct Known {
     container: Option<Container>,
     checked: Instant,
     wait: Duration,
+    /// When it was last asked for, or its cgroup was found to exist.
+    alive: Instant,
 }
 
 impl Default for Names {
@@ -55,7 +59,9 @@ impl Names {
 
     /// The container that `cgroup_path` is, or lies in.
     pub fn of(&mut self, cgroup_path: &str) -> Option<Container> {
-        if let Some(known) = self.known.get(cgroup_path).filter(|known| known.checked.elapsed() < known.wait) {
+        let now = Instant::now();
+        if let Some(known) = self.known.get_mut(cgroup_path).filter(|known| now - known.checked < known.wait) {
+            known.alive = now;
             return known.container.clone();
         }
         let found = self.look_up(cgroup_path).map(|(_, container)| container);
@@ -71,9 +77,20 @@ impl Names {
             let median = *times.select_nth_unstable(MOST_REMEMBERED / 2).1;
             self.known.retain(|_, known| known.checked > median);
         }
-        self.known
-            .insert(cgroup_path.to_owned(), Known { container: container.clone(), checked: Instant::now(), wait });
+        let known = Known { container: container.clone(), checked: Instant::now(), wait, alive: now };
+        self.known.insert(cgroup_path.to_owned(), known);
         container
+    }
+
+    /// Forgets removed cgroups that nobody asks about any more.
+    pub fn sweep(&mut self, now: Instant, exists: impl Fn(&str) -> bool) {
+        self.known.retain(|path, known| {
+            let overdue = now - known.alive > GRACE;
+            if overdue {
+                known.alive = now;
+            }
+            !overdue || exists(path)
+        });
     }
 
     /// The owner of `cgroup`, and the part of the path that is the owner's topmost cgroup.

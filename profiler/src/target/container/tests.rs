@@ -160,6 +160,17 @@ fn a_late_name_is_found_and_outlives_its_state() {
 }
 
 #[test]
+fn a_removed_cgroup_is_forgotten_after_its_grace() {
+    let mut names = Node::new().names();
+    let before = Instant::now();
+    ["/removed", "/idle"].into_iter().for_each(|cgroup| drop(names.of(cgroup)));
+    names.sweep(before + GRACE, |_| false);
+    assert_eq!(names.known.len(), 2);
+    names.sweep(Instant::now() + GRACE * 2, |cgroup| cgroup == "/idle");
+    assert_eq!(Vec::from_iter(names.known.keys()), ["/idle"]);
+}
+
+#[test]
 fn memory_is_bounded() {
     let mut names = Node::new().names();
     (0..MOST_REMEMBERED * 2).for_each(|number| drop(names.of(&format!("/{number}"))));
