@@ -194,6 +194,9 @@ pub const TURNS: usize = 32;
 pub struct Cpu {
     /// 1 if it is among those that were asked for.
     pub chosen: u64,
+    /// Where deltas are booked: the address of the task last seen to get this CPU, and its cgroup and scopes then.
+    pub holder: u64,
+    pub holder_place: u64,
     /// By [`Cost`]: runs, and the time of those that were timed.
     pub runs: [u64; Cost::ALL.len()],
     pub timed_ns: [u64; Cost::ALL.len()],

@@ -1,8 +1,8 @@
 //! Reading counters, and booking their deltas to whoever ran.
 
 use aya_ebpf::helpers::generated as helper;
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
+use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use profiler_common::config::{GROUP_SIZE, GROUPS, Group};
 use profiler_common::tables::{Row, RowKey, Tally, kind};
 
@@ -141,8 +141,42 @@ pub fn owner_changes(from: Place, to: Place) -> bool {
     (from.in_target() || to.in_target()) && (config!(by_thread) != 0 || from != to)
 }
 
+/// Notes that from now on this CPU counts for `task`, at `place`.
+#[inline(always)]
+pub fn hand_over(task: Task, place: Place) {
+    if let Some(cpu) = maps::this_cpu() {
+        // The task comes first, so that a sample in between does not take the one that is leaving for moved.
+        sys::store(&mut cpu.holder, task.0.address());
+        sys::store(&mut cpu.holder_place, place.0);
+    }
+}
+
+/// If `task`, the current one, has changed cgroup since it got the CPU, books what has been counted to its old place.
+/// That can be far more than its own time slice, since nothing is read at switches that keep the owner.
+#[inline(always)]
+pub fn follow_move(task: Task, place: Place) {
+    let Some(cpu) = maps::this_cpu() else { return };
+    let before = Place(sys::load(&cpu.holder_place));
+    if before.cgroup() != place.cgroup() && before != Place::NOWHERE && sys::load(&cpu.holder) == task.0.address() {
+        book(before, false);
+        sys::store(&mut cpu.holder_place, place.0);
+    }
+}
+
+/// Catches a task that moves itself at once. One that runs on another CPU is caught at its next switch, sample or flush.
+#[btf_tracepoint(function = "cgroup_attach_task")]
+pub fn moved(_: BtfTracePointContext) -> i32 {
+    let task = Task::current();
+    follow_move(task, task.place());
+    0
+}
+
 /// Userspace runs this on each CPU before a drain, so that a task that never switches is counted too.
 #[raw_tracepoint]
 pub fn flush(_: RawTracePointContext) -> i32 {
-    book(Task::current().place(), false) as i32
+    let task = Task::current();
+    let place = task.place();
+    follow_move(task, place);
+    hand_over(task, place);
+    book(place, false) as i32
 }

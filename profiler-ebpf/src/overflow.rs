@@ -96,6 +96,9 @@ fn sample(
     weight: Option<Weight>,
     about_to_tick: u64,
 ) -> Option<()> {
+    if config!(books) != 0 {
+        counters::follow_move(Task::current(), place);
+    }
     let half = maps::half();
     sys::add(&mut tally.seen[sys::opaque(half.into()) as usize & 1], 1);
     let mut key = sums::key(index as u8, place.cgroup());

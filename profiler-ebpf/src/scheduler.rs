@@ -64,8 +64,12 @@ pub fn switch(context: BtfTracePointContext) -> i32 {
         let context = context.as_ptr();
         let (from, to) = (Task(Typed(sys::argument(context, 1))), Task(Typed(sys::argument(context, 2))));
         let (from_place, to_place) = (from.place(), to.place());
-        if config!(books) != 0 && counters::owner_changes(from_place, to_place) {
-            counters::book(from_place, true);
+        if config!(books) != 0 {
+            counters::follow_move(from, from_place);
+            if counters::owner_changes(from_place, to_place) {
+                counters::book(from_place, true);
+            }
+            counters::hand_over(to, to_place);
         }
         let in_target = from_place.in_target() || to_place.in_target();
         // Nobody waits for an idle CPU, so outside the target only a change from one cgroup to another is worth the

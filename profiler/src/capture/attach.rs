@@ -23,6 +23,7 @@ pub fn tracepoints(kernel: &mut Kernel, layout: &Layout) -> Result<()> {
         ("exec", "sched_process_exec", follows_processes || config.stacks != 0),
         ("task_freed", "sched_process_free", waits || syscalls),
         ("switch", "sched_switch", waits || config.books != 0),
+        ("moved", "cgroup_attach_task", config.books != 0),
         ("wakeup", "sched_wakeup", waits),
         ("wakeup_new", "sched_wakeup_new", config.runq != NO_SOURCE),
         ("syscall_left", "sys_exit", syscalls),
