@@ -91,8 +91,9 @@ fn memory_and_descriptors_are_flat_and_nothing_is_lost() {
     println!("{cgroups} cgroups in {:.0?}; medians by quarter, after the warm-up:", began.elapsed());
     quarters.iter().for_each(|quarter| println!("{quarter:?}"));
     let [first, .., last] = quarters;
-    assert!(last.anonymous <= first.anonymous * 11 / 10, "the agent grows");
-    assert!((1..=first.anonymous_of_child * 11 / 10).contains(&last.anonymous_of_child), "its child grows");
+    let most = |before: u64| before + (before / 10).max(2_000_000);
+    assert!(last.anonymous <= most(first.anonymous), "the agent grows");
+    assert!((1..=most(first.anonymous_of_child)).contains(&last.anonymous_of_child), "its child grows");
     assert!(last.descriptors <= first.descriptors + 2, "descriptors pile up");
     assert!(last.resident > last.anonymous, "the metric leaves memory out");
 

@@ -6,10 +6,10 @@ use profiler_tests::{Agent, Cgroup, Run, assert_near, profiler, workload};
 
 use super::drained;
 
-/// An agent whose budget is 1% of one CPU, however many there are.
+/// An agent whose budget is 2% of one CPU, however many there are. These tests' scrapes and short intervals take near 1%.
 fn frugal(cgroup: &Cgroup, args: &[&str]) -> (Agent, f64) {
     // SAFETY: sysconf takes no pointers.
-    let percent = 1.0 / unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as f64;
+    let percent = 2.0 / unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as f64;
     let own = ["serve", "-G", cgroup.path(), "--interval=1s", &format!("--max-overhead={percent}%")];
     (Agent::start(profiler().args(own).args(args)), percent / 100.0)
 }
