@@ -13,8 +13,12 @@ fn figure(profile: &Profile, cgroup: &Cgroup, source: &str, name: &str) -> u64 {
 fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
     let (victims, hogs) = (Cgroup::new("victim"), Cgroup::new("hogs"));
     let _hogs = [0; 3].map(|_| hogs.spawn(hogs.command("taskset").args(["1", &workload("busy")])));
-    // schedstat counts the way from a wake-up to the switch that it causes as no time. On an emulated CPU that is 50 µs.
-    let naps = if in_guest() { &["200", "batch"][..] } else { &["1000"] };
+    // schedstat reads the clock before the tracepoints fire, and counts the way from a wake-up to the switch that it
+    // causes as no time. On an emulated CPU each takes 50 µs or much more, so there the victim's waits are made long.
+    let naps = if in_guest() { &["50", "batch"][..] } else { &["1000"] };
+    if in_guest() && !Cgroup::is_v1() {
+        std::fs::write(victims.dir().join("cpu.weight"), "2").unwrap();
+    }
     for by_pid in [false, true] {
         let mut victim = Gated::start(victims.command(workload("napper")).args(naps));
         let pid = victim.pid();
