@@ -24,6 +24,9 @@ pub struct Args {
     /// Stop a guest after this long, and show its console
     #[arg(long, value_name = "SECONDS", default_value_t = 1500)]
     timeout: u64,
+    /// Run each end-to-end suite this many times, to find the tests that fail only now and then
+    #[arg(long, value_name = "TIMES", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    repeat: u32,
     /// Run only the tests whose names contain one of these
     filter: Vec<String>,
 }
@@ -71,7 +74,7 @@ impl Step {
 
 struct Outcome {
     step: Step,
-    passed: bool,
+    result: Result<()>,
     took: Duration,
 }
 
@@ -90,11 +93,13 @@ pub fn main(args: &Args) -> Result<()> {
     outcomes.extend(args.side_by_side(&guests));
 
     eprintln!();
-    for Outcome { step, passed, took } in &outcomes {
-        eprintln!("{:<12} {:<6} {:>5} s", step.name(), if *passed { "ok" } else { "FAILED" }, took.as_secs());
+    let mut errors = Vec::new();
+    for Outcome { step, result, took } in outcomes {
+        eprintln!("{:<12} {:<6} {:>5} s", step.name(), if result.is_ok() { "ok" } else { "FAILED" }, took.as_secs());
+        errors.extend(result.err().map(|error| format!("{}: {error:#}", step.name())));
     }
-    let failures = outcomes.iter().filter(|outcome| !outcome.passed).count();
-    ensure!(failures == 0, "{failures} of the steps failed; `cargo xtask test --only STEP [FILTER]` repeats one");
+    let advice = "`cargo xtask test --only STEP [FILTER]` repeats one";
+    ensure!(errors.is_empty(), "{} of the steps failed; {advice}\n{}", errors.len(), errors.join("\n"));
     Ok(())
 }
 
@@ -111,8 +116,8 @@ impl Args {
     fn timed(&self, step: Step) -> Outcome {
         eprintln!("\n=== {}", step.name());
         let start = Instant::now();
-        let passed = self.run(step).inspect_err(|error| eprintln!("error: {error:#}")).is_ok();
-        Outcome { step, passed, took: start.elapsed() }
+        let result = self.run(step);
+        Outcome { step, result, took: start.elapsed() }
     }
 
     /// Runs one guest for each CPU, since an emulated one seldom keeps more busy.
@@ -157,7 +162,10 @@ impl Args {
         let suites = self.chosen(&["portable", "host"]);
         let built = cargo::build_with_suites(Arch::HOST, &suites)?;
         let profiler = built.executable("profiler")?;
-        all(suites.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)))
+        all(suites
+            .repeat(self.repeat as usize)
+            .iter()
+            .map(|suite| run_on_host(built.executable(suite)?, profiler, &self.filter)))
     }
 
     fn in_guest(&self, step: Step, guest: &Guest, suites: &[&str]) -> Result<()> {
@@ -188,12 +196,22 @@ impl Args {
         let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
         for suite in suites {
             machine.image.add_as(built.executable(suite)?, &Path::new("/suites").join(suite))?;
-            script +=
-                &format!("echo suite {suite}\n/suites/{suite} --test-threads=1 {} || status=1\n", filter.join(" "));
+            let run =
+                format!("echo suite {suite}\n/suites/{suite} --test-threads=1 {} || status=1\n", filter.join(" "));
+            script += &run.repeat(self.repeat as usize);
         }
-        ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed in {}", step.name());
+        ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed{}", panics(&machine.stdout()?));
         Ok(())
     }
+}
+
+/// Where and why each failed test panicked, a line each. In the log this lies among the lines of other guests.
+fn panics(output: &str) -> String {
+    let pairs = output.lines().zip(output.lines().skip(1));
+    pairs
+        .filter(|(line, _)| line.contains(" panicked at "))
+        .map(|(place, why)| format!("\n{place} {why:.400}"))
+        .collect()
 }
 
 /// Fails with every error among `outcomes`.

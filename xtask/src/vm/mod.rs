@@ -67,7 +67,7 @@ impl Machine {
 
     /// Runs a shell script, in a folder with the path of our working folder, and returns its exit status. Its stdout
     /// and stderr go to ours. Those of `outputs` that then exist in the guest are copied to the host.
-    pub fn run(self, script: &str, outputs: &[PathBuf]) -> Result<u8> {
+    pub fn run(&self, script: &str, outputs: &[PathBuf]) -> Result<u8> {
         let here = env::current_dir().context("cannot find the working folder")?;
         self.image.add_folder(&here)?;
         let mut collect = String::new();
@@ -81,7 +81,7 @@ impl Machine {
         self.image.write("/xtask/collect", collect)?;
         self.image.pack(&self.file("initramfs"))?;
 
-        let status = qemu::boot(&self).and_then(|()| self.unpack_result());
+        let status = qemu::boot(self).and_then(|()| self.unpack_result());
         let status = status.with_context(|| format!("{}\nguest {} failed", self.console(), self.guest.name()))?;
         for (index, output) in outputs.iter().enumerate() {
             if let Ok(content) = fs::read(self.file(&index.to_string())) {
@@ -92,6 +92,11 @@ impl Machine {
             anyhow::bail!("{}\nthe kernel of guest {} hit a bug", self.console(), self.guest.name());
         }
         Ok(status)
+    }
+
+    /// What the script wrote to stdout.
+    pub fn stdout(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&files::read(&self.file("stdout"))?).into_owned())
     }
 
     fn unpack_result(&self) -> Result<u8> {
