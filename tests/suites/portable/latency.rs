@@ -9,6 +9,17 @@ fn figure(profile: &Profile, cgroup: &Cgroup, source: &str, name: &str) -> u64 {
     histograms[source][name].as_u64().unwrap_or_else(|| panic!("no {source} {name} in {histograms}"))
 }
 
+/// Checks that `ns` lies between two bounds, give or take the 3.2% of a histogram's bucket.
+#[track_caller]
+fn assert_between(ns: u64, least: u64, most: u64) {
+    assert!((least - least / 31..=most + most / 31).contains(&ns), "{ns} is not between {least} and {most}");
+}
+
+fn voluntary_switches(workload: &Gated) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", workload.pid())).unwrap();
+    status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")).unwrap().trim().parse().unwrap()
+}
+
 #[test]
 fn run_queue_waits_agree_with_schedstat_and_name_the_hogs() {
     let (victims, hogs) = (Cgroup::new("victim"), Cgroup::new("hogs"));
@@ -52,31 +63,33 @@ fn sleeps_have_their_own_percentiles_and_the_tail_names_its_caller() {
     let mut sleeper = Gated::start(&mut cgroup.command(workload("sleeps")));
     let sources = "syscall:nanosleep, OffCPU,syscall";
     let live = Live::start(["latency", sources, "--stacks", "--min-weight", "50ms", "-G", cgroup.path()]);
+    let before = voluntary_switches(&sleeper);
     let mut lengths = sleeper.work();
-    let profile = live.stop();
+    let (blocks, profile) = (voluntary_switches(&sleeper) - before, live.stop());
     profile.assert_adds_up();
-    let (slow, all): (Vec<_>, u64) = (lengths.iter().skip(10).step_by(20).collect(), lengths.iter().sum());
-    assert_near(
-        profile.sum("syscall:nanosleep", |stack| stack.leaf() == "slow" && stack.has("main")),
-        slow.into_iter().sum(),
-        5.0,
-    );
+    let (slow, all) = (lengths.iter().skip(10).step_by(20).sum::<u64>(), lengths.iter().sum::<u64>());
     lengths.sort_unstable();
-    // An emulated CPU takes a noticeable time to get from the clock to the kernel and back.
-    let percent = if in_guest() { 10.0 } else { 5.0 };
-    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "p50"), lengths[49], percent);
-    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "p99"), lengths[98], percent);
-    assert_near(figure(&profile, &cgroup, "syscall:nanosleep", "sum"), all, percent);
-    assert_eq!(figure(&profile, &cgroup, "syscall:nanosleep", "count"), 100);
+    let of_sleeps = |name| figure(&profile, &cgroup, "syscall:nanosleep", name);
+    let in_slow = profile.sum("syscall:nanosleep", |stack| stack.leaf() == "slow" && stack.has("main"));
+    for (ours, asked_ms, own) in [
+        (of_sleeps("p50"), 5, lengths[49]),
+        (of_sleeps("p99"), 60, lengths[98]),
+        (of_sleeps("sum"), 775, all),
+        (in_slow, 300, slow),
+    ] {
+        assert_between(ours, asked_ms * 1_000_000, own);
+        // An emulated CPU can take any time to get from the workload's clock to the kernel and back.
+        if !in_guest() {
+            assert_near(ours, own, 5.0);
+        }
+    }
+    assert_eq!(of_sleeps("count"), 100);
     assert!(figure(&profile, &cgroup, "syscall", "count") > 100);
-    // The wait at the gate began before the capture, and so is no span.
-    assert_near(figure(&profile, &cgroup, "offcpu", "count"), 100, 2.0);
-    assert_near(figure(&profile, &cgroup, "offcpu", "p99"), 60_000_000, 15.0);
-    assert!(
-        profile.share("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule")) > 0.7,
-        "{}",
-        profile.json["stacks"]
-    );
+    // The wait at the first gate began before the capture, and the one at the second has not ended.
+    assert_near(figure(&profile, &cgroup, "offcpu", "count"), blocks - 1, 2.0);
+    assert_between(figure(&profile, &cgroup, "offcpu", "p99"), 55_000_000, lengths[98]);
+    let blocked_in_slow = profile.sum("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule"));
+    assert_between(blocked_in_slow, 150_000_000, slow);
 }
 
 #[test]
