@@ -74,11 +74,16 @@ pub fn build_for(arch: Arch) -> Result<Command> {
     Ok(build)
 }
 
-/// Builds `profiler` and these suites in the dev profile. Naming the whole workspace keeps the dependencies'
+/// `cargo build` of `profiler` and these suites in the dev profile. Naming the whole workspace keeps the dependencies'
 /// features, and so their builds, the same for every step.
-pub fn build_with_suites(arch: Arch, suites: &[&str]) -> Result<Built> {
+pub fn suites_build(arch: Arch, suites: &[&str]) -> Result<Command> {
     let mut build = build_for(arch)?;
-    Built::by(build.args(["--workspace", "--bin", "profiler"]).args(suites.iter().flat_map(|suite| ["--test", suite])))
+    build.args(["--workspace", "--bin", "profiler"]).args(suites.iter().flat_map(|suite| ["--test", suite]));
+    Ok(build)
+}
+
+pub fn build_with_suites(arch: Arch, suites: &[&str]) -> Result<Built> {
+    Built::by(&mut suites_build(arch, suites)?)
 }
 
 /// What a build made.

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every check, in every place. A failed step does not stop the later ones.
 
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -45,10 +46,10 @@ enum Step {
     Lint,
     /// Unit tests
     Unit,
-    /// The suites portable and host, on this machine
-    Host,
     /// `cargo install --git` and `cargo package`
     Install,
+    /// The suites portable and host, on this machine
+    Host,
     /// The suites portable, guest and arm_pmu
     #[value(name = "arm64-6.12")]
     Arm,
@@ -79,17 +80,19 @@ struct Outcome {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    tools::install_all()?;
-    // A run of chosen steps is for quick turns while editing.
-    if args.only.is_empty() { ebpf::rebuild(&Arch::ALL) } else { ebpf::refresh() }?;
+    beside(args.wants(Step::Unit).then(|| Ok(unit_tests(&["--no-run"]))), || {
+        tools::install_all()?;
+        // A run of chosen steps is for quick turns while editing.
+        if args.only.is_empty() { ebpf::rebuild(&Arch::ALL) } else { ebpf::refresh() }
+    })?;
 
     let wanted = Step::value_variants().iter().copied().filter(|&step| args.wants(step));
     let (guests, others): (Vec<_>, Vec<_>) = wanted.partition(|step| step.is_guest());
-    let mut outcomes: Vec<_> = others.into_iter().map(|step| args.timed(step)).collect();
-    if guests.contains(&Step::Arm) {
-        // A build would starve a guest beside it. If this one fails, the step says so.
-        let _ = cargo::build_with_suites(Arch::Aarch64, &args.chosen(&ARM_SUITES));
-    }
+    // A build would disturb the end-to-end suites beside it, so all builds come before those.
+    let (host, checks): (Vec<_>, Vec<_>) = others.into_iter().partition(|&step| step == Step::Host);
+    let for_arm = args.wants(Step::Arm).then(|| cargo::suites_build(Arch::Aarch64, &args.chosen(&ARM_SUITES)));
+    let mut outcomes: Vec<_> = beside(for_arm, || checks.into_iter().map(|step| args.timed(step)).collect());
+    outcomes.extend(host.into_iter().map(|step| args.timed(step)));
     outcomes.extend(args.side_by_side(&guests));
 
     eprintln!();
@@ -137,11 +140,7 @@ impl Args {
     fn run(&self, step: Step) -> Result<()> {
         match step {
             Step::Lint => lint::all(),
-            Step::Unit => {
-                let mut test = cargo::command();
-                test.args(["test", "--locked", "--no-fail-fast", "--workspace", "--exclude", "profiler-tests", "--"]);
-                test.args(&self.filter).run_as_is()
-            }
+            Step::Unit => unit_tests(&["--no-fail-fast", "--"]).args(&self.filter).run_as_is(),
             Step::Host => self.on_host(),
             Step::OldX86 => self.in_guest(step, &Guest::X86_6_1, &X86_SUITES),
             Step::NewX86 => self.in_guest(step, &Guest::X86_6_12, &X86_SUITES),
@@ -203,6 +202,26 @@ impl Args {
         ensure!(machine.run(&(script + "exit $status"), &[])? == 0, "tests failed{}", panics(&machine.stdout()?));
         Ok(())
     }
+}
+
+/// Does `work` while `build` uses the CPUs that it leaves idle, and waits for both. The step that needs the build runs
+/// it again, and reports its errors.
+fn beside<T>(build: Option<Result<Command>>, work: impl FnOnce() -> T) -> T {
+    let child = build.and_then(|build| build.ok()?.stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok());
+    let result = work();
+    if let Some(mut child) = child {
+        if matches!(child.try_wait(), Ok(None)) {
+            eprintln!("waiting for a build in the background");
+        }
+        let _ = child.wait();
+    }
+    result
+}
+
+fn unit_tests(options: &[&str]) -> Command {
+    let mut test = cargo::command();
+    test.args(["test", "--locked", "--workspace", "--exclude", "profiler-tests"]).args(options);
+    test
 }
 
 /// Where and why each failed test panicked, a line each. In the log this lies among the lines of other guests.
