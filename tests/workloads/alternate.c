@@ -16,7 +16,7 @@ OWN_FRAME static void computing(long ns)
 
 int main(int argc, char **argv)
 {
-	char *page = new_page();
+	char *page = new_pages(1);
 
 	CHECK(argc == 2);
 	for (long round = atol(argv[1]); round > 0; round--) {

@@ -8,7 +8,7 @@
 
 OWN_FRAME static void short_lived(long faults)
 {
-	char *page = new_page();
+	char *page = new_pages(1);
 
 	for (long i = 0; i < faults; i++)
 		FAULT(page);

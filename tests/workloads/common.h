@@ -44,13 +44,26 @@ INLINE void pin_to_cpu(int cpu)
 	CHECK(sched_setaffinity(0, sizeof set, &set) == 0);
 }
 
-INLINE char *new_page(void)
+INLINE char *new_pages(long count)
 {
-	char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *pages = mmap(NULL, count * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	CHECK(page != MAP_FAILED);
-	return page;
+	CHECK(pages != MAP_FAILED);
+	// One fault must bring one page. A kernel without huge pages refuses this.
+	madvise(pages, count * 4096, MADV_NOHUGEPAGE);
+	return pages;
 }
 
 // Takes exactly one page fault, in the function that uses it.
 #define FAULT(page) (*(volatile char *)(page) = 1, madvise(page, 4096, MADV_DONTNEED))
+
+// The same for the `n`th of many, counted from 0, in BATCH pages. Giving a page back stops every emulated arm64 CPU, and
+// takes much longer than the fault.
+#define BATCH 64
+#define NTH_FAULT(pages, n) \
+	do { \
+		long slot = (n) % BATCH; \
+		((volatile char *)(pages))[slot * 4096] = 1; \
+		if (slot == BATCH - 1) \
+			madvise(pages, BATCH * 4096, MADV_DONTNEED); \
+	} while (0)

@@ -14,7 +14,7 @@ OWN_FRAME static void reader(int device, char *page, long count)
 int main(int argc, char **argv)
 {
 	struct loop_config config = { .fd = memfd_create("disk", 0), .info.lo_flags = LO_FLAGS_AUTOCLEAR };
-	char path[32], *page = new_page();
+	char path[32], *page = new_pages(1);
 
 	CHECK(argc == 2);
 	long count = atol(argv[1]);

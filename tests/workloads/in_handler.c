@@ -18,7 +18,7 @@ OWN_FRAME static int raiser(void)
 
 int main(void)
 {
-	page = new_page();
+	page = new_pages(1);
 	signal(SIGUSR1, handler);
 	CHECK(raiser() == 0);
 	return 0;

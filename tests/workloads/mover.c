@@ -4,6 +4,7 @@
 #include "common.h"
 #include <fcntl.h>
 #include <string.h>
+#include <sys/resource.h>
 
 static void move(pid_t pid, const char *folder)
 {
@@ -14,6 +15,17 @@ static void move(pid_t pid, const char *folder)
 	CHECK(dprintf(members, "%d", pid) > 0 && close(members) == 0);
 }
 
+// On a slow CPU, a short sleep can be over before the task has left.
+static void leave_cpu(void)
+{
+	struct rusage before, now;
+
+	CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
+	do
+		CHECK(usleep(1000) == 0 && getrusage(RUSAGE_THREAD, &now) == 0);
+	while (now.ru_nvcsw == before.ru_nvcsw);
+}
+
 int main(int argc, char **argv)
 {
 	CHECK(argc > 3);
@@ -22,8 +34,9 @@ int main(int argc, char **argv)
 		int asked, entered;
 	} *shared = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	int by_itself = strcmp(argv[1], "self") == 0;
-	char *page = new_page();
+	char *pages = new_pages(BATCH);
 	pid_t pid = getpid();
+	long taken = 0;
 
 	CHECK(shared != MAP_FAILED);
 	if (!by_itself && fork() == 0) {
@@ -45,10 +58,10 @@ int main(int argc, char **argv)
 		} else {
 			for (shared->asked = i; shared->entered != i;)
 				;
-			usleep(1000);
+			leave_cpu();
 		}
-		for (long fault = atol(argv[2]); fault > 0; fault--)
-			FAULT(page);
+		for (long left = atol(argv[2]); left > 0; left--)
+			NTH_FAULT(pages, taken++);
 	}
 	GATE("%d", argc - 3);
 	return 0;

@@ -3,8 +3,8 @@
 // With SPINS 0 the leaf takes one page fault, and otherwise it counts to SPINS.
 #include "common.h"
 
-static char *page;
-static long spins;
+static char *pages;
+static long spins, taken;
 
 OWN_FRAME static void left(long path, int depth);
 OWN_FRAME static void right(long path, int depth);
@@ -12,7 +12,7 @@ OWN_FRAME static void right(long path, int depth);
 OWN_FRAME static void leaf(void)
 {
 	if (spins == 0)
-		FAULT(page);
+		NTH_FAULT(pages, taken++);
 	for (volatile long i = 0; i < spins; i++)
 		;
 }
@@ -35,7 +35,7 @@ int main(int argc, char **argv)
 	long count = atol(argv[1]);
 	int depth = atoi(argv[2]);
 	spins = atol(argv[3]);
-	page = new_page();
+	pages = new_pages(BATCH);
 	GATE("ready");
 	for (long path = 0; path < count; path++)
 		TURN(path, depth);

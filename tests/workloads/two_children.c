@@ -11,11 +11,11 @@ static long faults;
 
 static void *faulter(void *unused)
 {
-	char *page = new_page();
+	char *pages = new_pages(BATCH);
 
 	prctl(PR_SET_NAME, "faulter");
 	for (long i = 0; i < faults; i++) {
-		FAULT(page);
+		NTH_FAULT(pages, i);
 		// Many turns make a delta that goes to the wrong child show.
 		if (i % 1000 == 0)
 			sched_yield();

@@ -1,9 +1,11 @@
-//! Tests that watch or change the whole machine (`-a`, sysctls, CPU hotplug), and so run only in the guests.
+//! Tests that watch or change the whole machine (`-a`, sysctls, CPU hotplug) or need a stock kernel, and so run only in
+//! the guests.
 
 profiler_tests::guests_only!();
 
 mod agent;
 mod events;
 mod machine;
+mod moves;
 mod names;
 mod whole_host;
