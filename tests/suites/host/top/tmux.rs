@@ -19,6 +19,8 @@ impl Tmux {
     pub fn new(width: u16, height: u16) -> Self {
         let mut tmux = Self { folder: tempfile::tempdir().unwrap(), modes: String::new() };
         tmux.run(&["new-session", "-d", "-x", &width.to_string(), "-y", &height.to_string(), "dash", "-i"]);
+        // tmux answers before the pane's process has set the modes that the shell starts with.
+        tmux.find("a prompt", |screen| (!screen.trim().is_empty()).then_some(()));
         tmux.modes = tmux.modes();
         tmux
     }
@@ -87,7 +89,9 @@ impl Tmux {
     /// Whether the normal screen, the cursor and the modes are each as they were at first.
     pub fn as_found(&self) -> [bool; 3] {
         let flags = self.run(&["display-message", "-p", "#{alternate_on}#{cursor_flag}"]);
-        [flags.starts_with('0'), flags.trim().ends_with('1'), self.modes() == self.modes]
+        let modes = self.modes();
+        eprint!("modes at first: {}modes now:      {modes}", self.modes);
+        [flags.starts_with('0'), flags.trim().ends_with('1'), modes == self.modes]
     }
 }
 
