@@ -22,7 +22,7 @@ use crate::target::{Target, cpus};
 const MOST_SAID: usize = 1024;
 
 pub enum Request {
-    /// Bring the [`Status`] up to the last drain.
+    /// Bring the [`Status`] up to date.
     Refresh(oneshot::Sender<()>),
     /// The profile of the time from now on.
     Profile(Duration, oneshot::Sender<Profile>),
@@ -132,11 +132,7 @@ impl Engine {
             match self.capture.run_until(next).await? {
                 Some(Request::Stop) => return Ok(()),
                 Some(Request::Refresh(reply)) if !reply.is_closed() => {
-                    // Requests come first, so a flood of them must not put the drain off.
-                    let health = self.capture.health();
-                    if health.since_drain > health.drain_every {
-                        self.capture.drain()?;
-                    }
+                    self.capture.freshen()?;
                     self.refresh();
                     let _ = reply.send(());
                 }

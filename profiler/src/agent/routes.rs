@@ -25,8 +25,8 @@ use crate::text::printable;
 const MOST_AT_ONCE: u32 = 8;
 const DEFAULT_SECONDS: u64 = 30;
 const MOST_SECONDS: u64 = 300;
-/// How long a scrape waits for the capture thread, which may be busy naming, before it takes older figures.
-const REFRESH_TIME: Duration = Duration::from_millis(250);
+/// How long a scrape waits for the capture thread, which may be naming or draining, before it takes older figures.
+const REFRESH_TIME: Duration = Duration::from_millis(500);
 /// With no drain for this long, or for three times `--drain-interval`, draining has stalled.
 const STALL: Duration = Duration::from_secs(10);
 const PLAIN: &str = "text/plain; charset=utf-8";
@@ -207,7 +207,7 @@ impl Routes {
 
     async fn health(&self) -> Result<Response, Refusal> {
         let age = || lock(&self.status).drained.elapsed();
-        let stall = STALL.max(3 * lock(&self.status).health.drain_every);
+        let stall = STALL.max(3 * lock(&self.status).health.fresh_for);
         if age() > stall / 2 {
             self.refresh().await?;
         }

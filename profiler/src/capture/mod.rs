@@ -2,6 +2,7 @@
 
 mod attach;
 mod catalog;
+mod clock;
 mod files;
 mod finish;
 mod layout;
@@ -16,7 +17,7 @@ mod throttling;
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use profiler_common::tables::{Control, Cost, Tally, UNKNOWN_CGROUP, kind};
@@ -27,6 +28,7 @@ use crate::profile::Profile;
 use crate::symbols::Symbolizer;
 use crate::target::{Target, container, cpus};
 use catalog::Catalog;
+use clock::Clock;
 pub use finish::Unnamed;
 use layout::Layout;
 use ledger::{Entry, Ledger};
@@ -60,17 +62,6 @@ pub struct Capture {
     health: Health,
 }
 
-struct Clock {
-    /// When the ledger began, in nanoseconds since 1970 and on the monotonic clock.
-    began_ns: u64,
-    began: Instant,
-    drained: Instant,
-    due: Instant,
-    drain_every: Duration,
-    swept: Instant,
-    drains_since_sweep: u32,
-}
-
 /// How the capture itself is doing.
 #[derive(Clone, Debug, Default)]
 pub struct Health {
@@ -81,26 +72,12 @@ pub struct Health {
     pub known_stacks: usize,
     /// How long ago the last drain began, or else the capture.
     pub since_drain: Duration,
-    pub drain_every: Duration,
+    /// How old figures may be when they are read.
+    pub fresh_for: Duration,
     /// The child process that names code, until it has been reaped.
     pub worker_pid: Option<u32>,
     /// With [`Plan::timed`], the time of the programs since the start, by what they serve.
     pub program_ns: Vec<(&'static str, u64)>,
-}
-
-impl Clock {
-    fn start(drain_every: Duration) -> Self {
-        let (now, began_ns) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
-        Self {
-            began_ns,
-            began: now,
-            drained: now,
-            due: now + drain_every,
-            drain_every,
-            swept: now,
-            drains_since_sweep: 0,
-        }
-    }
 }
 
 /// Lets the event loop wait for `fd` to become readable.
@@ -150,6 +127,11 @@ impl Capture {
     pub fn drain(&mut self) -> Result<()> {
         self.follow_cpus()?;
         self.collect(false)
+    }
+
+    /// Drains, unless the last drain is recent enough.
+    pub fn freshen(&mut self) -> Result<()> {
+        if self.clock.drained.elapsed() > self.clock.fresh_for { self.drain() } else { Ok(()) }
     }
 
     /// Catches up with CPUs that came or went. Every drain does this too.
@@ -318,7 +300,7 @@ impl Capture {
         Health {
             known_stacks: self.catalog.known_stacks(),
             since_drain,
-            drain_every: self.clock.drain_every,
+            fresh_for: self.clock.fresh_for,
             worker_pid,
             program_ns,
             ..self.health.clone()

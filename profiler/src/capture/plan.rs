@@ -29,6 +29,8 @@ pub struct Plan {
     pub attribute: Option<Attribute>,
     /// The programs time themselves, for [`super::Health`].
     pub timed: bool,
+    /// Whoever reads figures calls [`super::Capture::freshen`] first, so other drains can be rarer.
+    pub on_demand: bool,
     pub tuning: Tuning,
 }
 
@@ -48,6 +50,7 @@ impl Plan {
             min_weight: 0,
             attribute: None,
             timed: false,
+            on_demand: false,
             tuning,
         }
     }

@@ -131,9 +131,7 @@ impl Capture {
         let throttling = times_runq.then(|| Throttling::new(&scopes.hierarchy, &cgroups));
         crate::heap::trim();
 
-        // Each drain takes what is waiting for a sample to `[unsampled]`, so there drains are best kept rare.
-        let carries = config.books != 0 && !plan.counts_only;
-        let clock = Clock::start(plan.tuning.drain_every.unwrap_or(Duration::from_secs(if carries { 10 } else { 1 })));
+        let clock = Clock::start(&plan, config.books != 0 && !plan.counts_only);
         meter.enable()?;
         kernel.set_running(true);
         log::info!("capturing after {:.1?}", began.elapsed());

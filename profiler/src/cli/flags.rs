@@ -156,7 +156,8 @@ pub struct TuningArgs {
     #[arg(long, value_name = "COUNT")]
     pub max_stacks: Option<usize>,
 
-    /// The longest time between two drains of the kernel's sums [default: 1s, or 10s where samples carry counts]
+    /// The longest time between two drains of the kernel's sums [default: 1s; 5s in serve, where a scrape drains too;
+    /// 10s where samples carry counts]
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     pub drain_interval: Option<Duration>,
 

@@ -210,6 +210,7 @@ pub fn run() -> Result<ExitCode> {
         min_weight: args.min_weight.unwrap_or(0),
         attribute: args.events.attribute,
         timed: true,
+        on_demand: true,
         ..args.target.plan(args.events.groups("cpu-clock")?, false, &[], Some(Target::Host), &args.tuning)?
     };
     let settings = Settings {

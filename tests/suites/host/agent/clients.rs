@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use profiler_tests::{Agent, Cgroup, Run, http_get, wait_until, workload};
@@ -89,6 +90,22 @@ fn absurd_many_and_slow_clients_are_refused() {
     let mut answer = Vec::new();
     waiting[0].read_to_end(&mut answer).unwrap();
     assert!(answer.starts_with(b"HTTP/1.0 200"), "a waiting client gets what there is");
+}
+
+#[test]
+fn the_agent_drains_for_scrapes_and_seldom_otherwise() {
+    let (cgroup, started) = (Cgroup::new("demand"), Instant::now());
+    let agent = Agent::on(&cgroup, &["-vv", "--interval=1m"]);
+    let drains = || agent.stderr().matches("drained ").count() as u64;
+    wait_until("it drains unasked", || drains() > 0);
+    let unasked = drains();
+    assert!(unasked <= started.elapsed().as_secs() / 5, "{unasked} drains in {:?}", started.elapsed());
+    for _ in 0..4 {
+        thread::sleep(Duration::from_millis(1100));
+        agent.metrics();
+    }
+    // All four, unless the machine stalls. The timer alone would give one at most.
+    assert!(drains() - unasked >= 2, "{}", agent.stderr());
 }
 
 #[test]
