@@ -20,6 +20,7 @@ mod maps;
 mod overflow;
 mod processes;
 mod ring;
+mod rules;
 mod scheduler;
 mod stack;
 mod sums;

@@ -10,6 +10,7 @@ use profiler_common::unwind::Registers;
 
 use crate::mappings::Mappings;
 use crate::maps::{KNOWN_STACKS, Map, SCRATCH, config};
+use crate::rules::RecentRules;
 use crate::sys::{self, Loop, Typed};
 use crate::task::Task;
 use crate::{arch, ring};
@@ -27,6 +28,7 @@ pub struct Scratch {
     /// The address that `window` was copied from.
     pub window_start: u64,
     pub search: [u64; 2],
+    pub recent_rules: RecentRules,
     pub mappings: Mappings,
     /// The record to send: a header, then frames or kernel addresses.
     pub header: Header,
