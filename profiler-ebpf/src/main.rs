@@ -20,6 +20,7 @@ mod maps;
 mod overflow;
 mod processes;
 mod ring;
+#[cfg(not(feature = "baseline"))]
 mod rules;
 mod scheduler;
 mod stack;

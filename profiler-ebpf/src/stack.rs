@@ -10,7 +10,6 @@ use profiler_common::unwind::Registers;
 
 use crate::mappings::Mappings;
 use crate::maps::{KNOWN_STACKS, Map, SCRATCH, config};
-use crate::rules::RecentRules;
 use crate::sys::{self, Loop, Typed};
 use crate::task::Task;
 use crate::{arch, ring};
@@ -28,7 +27,8 @@ pub struct Scratch {
     /// The address that `window` was copied from.
     pub window_start: u64,
     pub search: [u64; 2],
-    pub recent_rules: RecentRules,
+    #[cfg(not(feature = "baseline"))]
+    pub recent_rules: crate::rules::RecentRules,
     pub mappings: Mappings,
     /// The record to send: a header, then frames or kernel addresses.
     pub header: Header,
