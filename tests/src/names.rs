@@ -28,22 +28,23 @@ impl<'a> Stack<'a> {
 }
 
 impl Profile {
-    /// Checks that of the CPU time in stacks that `among` accepts, at least the part `least` is in those that
-    /// `good` accepts too. A failure shows the largest of the others.
+    /// Checks that of the samples in stacks that `among` accepts, at least the part `least` is in those that `good`
+    /// accepts too. A failure shows the largest of the others. Shares of time would not do: when a virtual CPU is
+    /// held up, one sample carries the whole pause.
     #[track_caller]
     pub fn assert_among(&self, among: impl Fn(&Stack) -> bool, least: f64, good: impl Fn(&Stack) -> bool) {
-        let all = self.sum("cpu-clock", |stack| stack.samples > 0 && among(stack));
+        let all: u64 = self.stacks().filter(&among).map(|stack| stack.samples).sum();
         let mut bad: Vec<Stack> =
             self.stacks().filter(|stack| stack.samples > 0 && among(stack) && !good(stack)).collect();
-        let share = 1.0 - bad.iter().map(|stack| stack.value("cpu-clock")).sum::<u64>() as f64 / all as f64;
+        let share = 1.0 - bad.iter().map(|stack| stack.samples).sum::<u64>() as f64 / all as f64;
         eprintln!("share {share:.4}, at least {least} wanted");
         bad.sort_by_key(|stack| u64::MAX - stack.samples);
         let shown: Vec<_> =
             bad.iter().take(12).map(|stack| format!("{} {}", stack.samples, stack.frames.join(";"))).collect();
-        assert!(share >= least, "only {share:.4} of {all} ns; the rest:\n{}\n{}", shown.join("\n"), self.stderr);
+        assert!(share >= least, "only {share:.4} of {all} samples; the rest:\n{}\n{}", shown.join("\n"), self.stderr);
     }
 
-    /// Checks that at least the part `least` of the sampled CPU time is in stacks that `good` accepts.
+    /// Checks that at least the part `least` of the samples is in stacks that `good` accepts.
     #[track_caller]
     pub fn assert_share(&self, least: f64, good: impl Fn(&Stack) -> bool) {
         self.assert_among(|_| true, least, good);

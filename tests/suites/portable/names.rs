@@ -31,7 +31,9 @@ fn time_in_the_vdso_is_named_and_has_callers() {
     let in_vdso =
         |frame: &str| ["__vdso_", "__kernel_", "[[vdso]", "[vdso"].iter().any(|start| frame.starts_with(start));
     profile.assert_among(in_main, 0.1, |stack| in_vdso(stack.leaf()));
-    let good = |stack: &Stack| stack.leaf().starts_with("__") && stack.passes(&["main", "read_clock"]);
+    // The loop in `main` asks for the time too.
+    let called = |stack: &Stack| ["read_clock", "clock"].iter().any(|caller| stack.passes(&["main", caller]));
+    let good = |stack: &Stack| stack.leaf().starts_with("__") && called(stack);
     profile.assert_among(|stack| in_vdso(stack.leaf()), 0.97, good);
 }
 
