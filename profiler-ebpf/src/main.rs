@@ -20,8 +20,6 @@ mod maps;
 mod overflow;
 mod processes;
 mod ring;
-#[cfg(not(feature = "baseline"))]
-mod rules;
 mod scheduler;
 mod stack;
 mod sums;

@@ -27,8 +27,6 @@ pub struct Scratch {
     /// The address that `window` was copied from.
     pub window_start: u64,
     pub search: [u64; 2],
-    #[cfg(not(feature = "baseline"))]
-    pub recent_rules: crate::rules::RecentRules,
     pub mappings: Mappings,
     /// The record to send: a header, then frames or kernel addresses.
     pub header: Header,

@@ -3,13 +3,12 @@
 use aya_ebpf::helpers::generated as helper;
 use profiler_common::config::user_stacks;
 use profiler_common::hash;
-use profiler_common::records::{FRAMES, Frame};
-use profiler_common::unwind::{self, Step, how};
+use profiler_common::records::{FRAMES, Frame, IS_FILE};
+use profiler_common::unwind::{self, Rule, Step, how};
 
 use crate::arch::ARCH;
 use crate::mappings::Mapping;
-use crate::maps::config;
-use crate::rules::code;
+use crate::maps::{self, ARENAS, CACHED_RULES, Map, RULES, TABLES, config};
 use crate::stack::{Scratch, WINDOW};
 use crate::sys::{self, Loop, Typed};
 
@@ -33,8 +32,7 @@ impl Loop for Walk<'_> {
         // What is not in executable memory is no return address.
         let Some(&mapping) = scratch.mappings.at(scratch.registers.instruction()) else { return false };
         let frame = frame_at(scratch, &mapping);
-        let rule =
-            scratch.recent_rules.get(frame).unwrap_or_else(|| scratch.recent_rules.find(frame, &mut scratch.search));
+        let rule = cached_rule(frame).unwrap_or_else(|| find_rule(frame, &mut scratch.search));
         push(scratch, frame);
         let Scratch { registers, window, window_start, .. } = scratch;
         let read = |address: u64| {
@@ -59,7 +57,7 @@ impl Loop for Walk<'_> {
     }
 }
 
-/// Takes a frame that needs no call: it is in the same mapping, its rule is a plain one that is recent, and its words
+/// Takes a frame that needs no call: it is in the same mapping, its rule is a plain one that is cached, and its words
 /// are in the window. Otherwise nothing is changed.
 #[inline(always)]
 fn easy_step(scratch: &mut Scratch, mapping: &Mapping) -> Option<()> {
@@ -67,7 +65,7 @@ fn easy_step(scratch: &mut Scratch, mapping: &Mapping) -> Option<()> {
     (scratch.registers.instruction().wrapping_sub(mapping.start) < mapping.len
         && sys::load(&scratch.depth) < FRAMES as u64)
         .then_some(())?;
-    let rule = scratch.recent_rules.get(frame).filter(|rule| rule.how() <= how::FP)?;
+    let rule = cached_rule(frame).filter(|rule| rule.how() <= how::FP)?;
     let Scratch { registers, window, window_start, .. } = scratch;
     (unwind::step(ARCH, rule, registers, |address| word(window, *window_start, address)) == Step::Caller)
         .then(|| push(scratch, frame))
@@ -86,6 +84,12 @@ fn push(scratch: &mut Scratch, frame: Frame) {
     scratch.hash = hash::mix(scratch.hash, code(frame));
 }
 
+/// One word for a frame. File ids are random, so those of different files do not meet.
+#[inline(always)]
+fn code(frame: Frame) -> u64 {
+    frame.file.wrapping_add(frame.offset)
+}
+
 /// The word at `address`, if that is aligned and in a window that was copied from `start`.
 #[inline(always)]
 fn word(window: &[u64; WINDOW], start: u64, address: u64) -> Option<u64> {
@@ -98,4 +102,82 @@ fn slide(window: &mut [u64; WINDOW], window_start: &mut u64, start: u64) -> bool
     *window_start = start;
     // SAFETY: the size is the buffer's.
     unsafe { helper::bpf_probe_read_user(window.as_mut_ptr().cast(), WINDOW as u32 * 8, start as _) == 0 }
+}
+
+/// A cache entry holds a rule, and that rule XORed with the code it is for. An entry that two CPUs wrote at once
+/// then matches neither. A file's id changes with its content, so no entry goes stale. Code that is close together has
+/// entries that are, which spares the TLB.
+#[inline(always)]
+fn cache_entry(frame: Frame) -> Option<&'static mut [u64; 2]> {
+    RULES.at((code(frame) >> 2) as u32 % CACHED_RULES)
+}
+
+#[inline(always)]
+fn cached_rule(frame: Frame) -> Option<Rule> {
+    if config!(user_stacks) != user_stacks::TABLES || frame.file & IS_FILE == 0 {
+        return Some(Rule::GUESS);
+    }
+    let [check, rule] = cache_entry(frame)?.each_ref().map(sys::load);
+    (check ^ rule == code(frame)).then_some(Rule(rule))
+}
+
+#[inline(always)]
+fn find_rule(frame: Frame, search: &mut [u64; 2]) -> Rule {
+    let rule = search_table(frame.file, frame.offset, search);
+    match rule {
+        // A guess might skip a frame unnoticed, and the table will be there in a moment.
+        NOT_YET => return Rule::LOST,
+        NO_TABLE => return Rule::GUESS,
+        _ => {}
+    }
+    if let Some(entry) = cache_entry(frame) {
+        *entry = [code(frame) ^ rule, rule];
+    }
+    Rule(rule)
+}
+
+const NO_TABLE: u64 = u64::MAX;
+const NOT_YET: u64 = u64::MAX - 1;
+
+/// A table's rows are sorted. Each has a file offset in its upper half and the index of its rule in the lower.
+#[inline(never)]
+fn search_table(file: u64, offset: u64, range: &mut [u64; 2]) -> u64 {
+    let Some(place) = TABLES.at(file) else { return NOT_YET };
+    let arena = maps::lookup(&ARENAS, &place.arena);
+    if arena.is_null() || place.rows == 0 || offset >> 32 != 0 {
+        return NO_TABLE;
+    }
+    *range = [place.start.into(), place.rows.into()];
+    let mut search = Search { arena, offset, range };
+    search.repeat(32);
+    let rule = search
+        .word(search.range[0])
+        .and_then(|row| search.word(u64::from(place.start + place.rows) + (row & 0xffff_ffff)));
+    rule.unwrap_or(NO_TABLE)
+}
+
+/// A binary search for the last row at or before `offset`. `range` is a first row and a count.
+struct Search<'a> {
+    arena: *mut core::ffi::c_void,
+    offset: u64,
+    range: &'a mut [u64; 2],
+}
+
+impl Search<'_> {
+    #[inline(always)]
+    fn word(&self, index: u64) -> Option<u64> {
+        // SAFETY: an arena is an array of words.
+        unsafe { maps::lookup(self.arena, &(index as u32)).cast::<u64>().as_ref().copied() }
+    }
+}
+
+impl Loop for Search<'_> {
+    #[inline(always)]
+    fn round(&mut self, _: u32) -> bool {
+        let [first, count] = *self.range;
+        let Some(row) = self.word(first + count / 2) else { return false };
+        *self.range =
+            if row >> 32 <= self.offset { [first + count / 2, count - count / 2] } else { [first, count / 2] };
+        self.range[1] > 1
+    }
 }
