@@ -4,6 +4,9 @@ use crate::runtimes::FrameKind;
 
 /// The most frames in the user half of a stack. A deeper one keeps those nearest to its leaf, and is truncated.
 pub const USER_FRAMES: usize = 1024;
+/// A stack with a runtime in it may have this many times as many, since an interpreter takes several native frames for
+/// each of its own.
+pub const DEEP_STACK_PARTS: u64 = 8;
 /// The most frames in the kernel half. The kernel's own walker stops sooner, at `kernel.perf_event_max_stack`.
 pub const KERNEL_FRAMES: usize = 256;
 
@@ -35,6 +38,12 @@ impl Frame {
     #[inline(always)]
     pub const fn new(kind: FrameKind, object: ObjectId, position: u64) -> Self {
         Self { object, kind_and_position: (kind.0 as u64) << POSITION_BITS | position & ((1 << POSITION_BITS) - 1) }
+    }
+
+    /// The frame that stands for the stack `id`.
+    #[inline(always)]
+    pub const fn part(id: u64) -> Self {
+        Self::new(FrameKind::PART, ObjectId(id), 0)
     }
 
     /// The frame that lies `distance` further into the same object.

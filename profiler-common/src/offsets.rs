@@ -39,6 +39,7 @@ offsets! {
     task_cpu = "task_struct.thread_info.cpu",
     task_parent = "task_struct.real_parent",
     task_events = "task_struct.perf_event_ctxp[perf_sw_context]" | "task_struct.perf_event_ctxp",
+    task_thread_pointer = "task_struct.thread.fsbase" | "task_struct.thread.uw.tp_value",
     task_signal = "task_struct.signal",
     signal_live = "signal_struct.live.counter",
     pid_level = "pid.level",

@@ -23,8 +23,11 @@ pub mod kind {
     pub const DRAIN_SOON: u32 = 5;
     /// The process in `detail` went through the [`super::change`] in `id`.
     pub const PROCESS: u32 = 6;
-    /// An object of a runtime, such as a function. It is followed by whatever that runtime needs to name it.
+    /// An object of a runtime, such as a function. It is followed by whatever that runtime needs to name it: numbers, each
+    /// in a word, and strings, each a word with its length and then its bytes, padded with zeros to whole words.
     pub const OBJECT: u32 = 7;
+    /// The process in `detail` runs a runtime that needs a layout for each process, and has none.
+    pub const LAYOUT_WANTED: u32 = 8;
 }
 
 /// Flags of a stack.

@@ -15,7 +15,7 @@ pub const LAST_ROWS: u32 = SOURCES as u32 * kind::COUNT;
 pub const UNKNOWN_CGROUP: u64 = u64::MAX;
 /// Buckets in the sets of stacks, objects and cgroups that userspace has been told about.
 pub const STACK_BUCKETS: u32 = 16384;
-pub const OBJECT_BUCKETS: u32 = 2048;
+pub const OBJECT_BUCKETS: u32 = 8192;
 pub const CGROUP_BUCKETS: u32 = 8192;
 /// The largest PID that Linux hands out, plus one.
 pub const PID_LIMIT: u32 = 1 << 22;
@@ -145,11 +145,10 @@ pub struct Control {
     /// The depth and address of the profiler's PID namespace.
     pub pid_level: u64,
     pub pid_namespace: u64,
-    /// The ids of the file last asked about, and of its inode.
-    pub file_id: u64,
-    pub inode_id: u64,
-    /// How many files have been given the layout of a runtime. The fields up to here are the cache line that every run
-    /// reads, so the counters that are written often come after it.
+    /// The runtimes whose steps are loaded, as a set of kinds of frame.
+    pub runtimes: u64,
+    /// How often the layouts of runtimes have changed. The fields up to here are the cache line that every run reads, so
+    /// the counters that are written often come after it.
     pub layouts_added: u64,
     /// Main slots taken in each half.
     pub rows_used: [u64; 2],
@@ -158,6 +157,9 @@ pub struct Control {
     pub spans_lost: u64,
     /// 1 if the ring had no room to report a change to a process.
     pub changes_lost: u64,
+    /// The ids of the file last asked about, and of its inode.
+    pub file_id: u64,
+    pub inode_id: u64,
 }
 
 /// The state of one group on one CPU.

@@ -12,6 +12,3 @@ pub struct Layout {
     /// The variable that points at the innermost call.
     pub innermost_call: u64,
 }
-
-/// What names a function of the VM: sixteen bytes, padded with zeros.
-pub type Name = [u64; 2];

@@ -1,7 +1,11 @@
-//! The kinds of frame, and what userspace tells the walk about a file that holds a runtime.
+//! The kinds of frame, and what userspace tells the walk about the files and processes that hold a runtime.
 
 #[cfg(feature = "example-runtime")]
 pub mod example;
+pub mod java;
+pub mod python;
+
+use crate::frame::ObjectId;
 
 /// Which runtime a frame belongs to. That decides how the walk steps past it, and how it is named.
 #[repr(transparent)]
@@ -16,19 +20,44 @@ impl FrameKind {
     /// Machine code that no file backs, as a JIT compiler writes it. The object is the process, and the position an
     /// address.
     pub const GENERATED: Self = Self(2);
+    /// The object is a code object. The position is the offset of an instruction plus 2, or less before the first.
+    pub const PYTHON: Self = Self(3);
+    /// The object is a method or a stub. The position is the index of a bytecode plus 1, or 0 before the first.
+    pub const JAVA: Self = Self(4);
     #[cfg(feature = "example-runtime")]
     pub const EXAMPLE: Self = Self(7);
 
-    /// All kinds are below this.
+    /// All kinds above are below this.
     pub const LIMIT: usize = 8;
+
+    /// It stands for a run of frames that were sent as a stack of their own, whose id is its object: the methods that are
+    /// inlined at one address, or a part of a deep stack.
+    pub const PART: Self = Self(u8::MAX);
+
+    /// Its bit in a set of kinds.
+    #[inline(always)]
+    pub const fn bit(self) -> u64 {
+        1 << (self.0 as usize % Self::LIMIT)
+    }
 }
+
+/// The most bytes of a name, and of a line table, that go into an object's description.
+pub const LONGEST_TEXT: u64 = 1024;
+pub const LONGEST_TABLE: u64 = 8192;
 
 /// Words that a runtime has for the addresses and offsets of one build of it.
 pub const LAYOUT_WORDS: usize = 63;
-/// Files that can have a layout at once.
-pub const LAYOUTS: u32 = 1024;
+/// Files and processes that can have a layout at once.
+pub const LAYOUTS: u32 = 4096;
 
-/// Says that a file holds a runtime, whose step is then taken for each frame in that file.
+/// The key of a process's layout. A file's is its id, which is never so small.
+#[inline(always)]
+pub const fn key_of_process(pid: u32) -> ObjectId {
+    ObjectId(pid as u64)
+}
+
+/// Says that a file, or the code that a process has generated, belongs to a runtime. That runtime's step is then taken for
+/// its frames.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]

@@ -18,6 +18,10 @@ mod layout {
     pub const FLAGS: u32 = 144;
     /// Where Go keeps the address of the running goroutine: `r14`.
     pub const GOROUTINE: u32 = 8;
+    /// Registers of HotSpot's interpreter: `r13`, `rbx` and `rax`.
+    pub const JAVA_BYTECODE: u32 = 16;
+    pub const JAVA_RESTORED_SP: u32 = 40;
+    pub const JAVA_RETURN: u32 = 80;
 }
 
 #[cfg(bpf_target_arch = "aarch64")]
@@ -34,6 +38,10 @@ mod layout {
     pub const FLAGS: u32 = MODE;
     /// `x28`.
     pub const GOROUTINE: u32 = 224;
+    /// `x22`, `x20` and the link register.
+    pub const JAVA_BYTECODE: u32 = 176;
+    pub const JAVA_RESTORED_SP: u32 = 160;
+    pub const JAVA_RETURN: u32 = LR;
 }
 
 pub use layout::*;

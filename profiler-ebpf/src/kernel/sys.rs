@@ -67,6 +67,16 @@ pub fn copy_kernel<const N: usize>(into: &mut [u64; N], address: u64) -> bool {
     unsafe { helper::bpf_probe_read_kernel(into.as_mut_ptr().cast(), N as u32 * 8, address as _) == 0 }
 }
 
+/// Fills `into`, which must be plain integers, from a value that is at least as large. The compiler would go byte by byte.
+#[inline(always)]
+pub fn copy<T, U>(into: &mut T, from: &U) {
+    const { assert!(size_of::<T>() <= size_of::<U>()) };
+    // SAFETY: the size fits both.
+    unsafe {
+        helper::bpf_probe_read_kernel((&raw mut *into).cast(), size_of::<T>() as u32, (&raw const *from).cast());
+    }
+}
+
 /// Copies a kernel string and gives its length with the terminator, or a negative error.
 #[inline(always)]
 pub fn copy_string(into: &mut [u8], address: u64) -> i64 {
@@ -91,6 +101,12 @@ pub fn now() -> u64 {
 pub fn cpu() -> u32 {
     // SAFETY: no arguments.
     unsafe { helper::bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn random() -> u64 {
+    // SAFETY: no arguments.
+    unsafe { helper::bpf_get_prandom_u32() }.into()
 }
 
 /// The number that userspace gave this attachment.

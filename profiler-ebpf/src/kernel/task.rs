@@ -83,6 +83,12 @@ impl Task {
         self.0.follow(offset!(task_mm))
     }
 
+    /// The address that its thread-local data is found from.
+    #[inline(always)]
+    pub fn thread_pointer(self) -> u64 {
+        self.0.get(offset!(task_thread_pointer))
+    }
+
     /// Its thread id in the initial namespace.
     #[inline(always)]
     pub fn tid(self) -> u32 {

@@ -20,10 +20,8 @@ pub fn holds(bucket: &Bucket, id: u64) -> bool {
 /// Puts `word` in a free place of `bucket`, or else in any.
 #[inline(always)]
 pub fn remember(bucket: &mut Bucket, word: u64) {
-    // SAFETY: no arguments.
-    let any = || unsafe { helper::bpf_get_prandom_u32() } as usize;
-    let place = bucket.iter().position(|word| sys::load(word) == 0).unwrap_or_else(any);
-    sys::store(&mut bucket[sys::opaque(place as u64) as usize & 3], word);
+    let place = bucket.iter().position(|word| sys::load(word) == 0).map_or_else(sys::random, |place| place as u64);
+    sys::store(&mut bucket[sys::opaque(place) as usize & 3], word);
 }
 
 /// Sends the `len` bytes that start at `header`. Userspace is woken if the record is `urgent` or the ring is filling.
@@ -40,6 +38,17 @@ pub fn send(header: *const Header, len: u64, urgent: bool) -> bool {
         // In an NMI the kernel gives up at once if another CPU holds the ring's lock.
         (0..3).any(|_| helper::bpf_ringbuf_output(ring, header.cast_mut().cast(), len, wake.into()) == 0)
     }
+}
+
+/// Unless `id` is in its `bucket`, sends the record whose start and length `describe` gives, and puts it there. Says whether
+/// it is there now.
+#[inline(always)]
+pub fn send_once(bucket: &mut Bucket, id: u64, urgent: bool, describe: impl FnOnce() -> (*const Header, u64)) -> bool {
+    if holds(bucket, id) {
+        return true;
+    }
+    let (header, len) = describe();
+    send(header, len, urgent).then(|| remember(bucket, id)).is_some()
 }
 
 /// Asks for a drain before a table is full.

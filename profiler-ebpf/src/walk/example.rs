@@ -1,48 +1,53 @@
 //! The step for the runtime of `tests/workloads/toy_vm.c`, which shows how one is added.
 
-use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::hash;
-use profiler_common::records::{Header, Record, kind};
+use profiler_common::frame::Frame;
 use profiler_common::runtimes::FrameKind;
-use profiler_common::runtimes::example::{Layout, Name};
+use profiler_common::runtimes::example::Layout;
 
-use super::{NATIVE, STOP, objects, runtime, scratch, window};
-use crate::settings::config;
+use super::scratch::Scratch;
+use super::window::Window;
+use super::workspace::Workspace;
+use super::{NATIVE, STOP, runtime};
+use crate::kernel::sys;
 
-/// Offsets in the VM's `struct call`.
-const CALLER: u64 = 0;
-const LINE: u64 = 8;
+/// Offsets in the VM's `struct call`, and the length of its name.
+const CALLER: u16 = 0;
+const LINE: u16 = 8;
 const NAME: u64 = 16;
+const NAME_BYTES: u64 = 16;
+
+#[repr(C)]
+pub struct State {
+    layout: Layout,
+    /// The address of the next call to push.
+    call: u64,
+}
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn step_example(slot: u32) -> u64 {
-    push_call(slot).map_or(STOP, |()| NATIVE)
+pub extern "C" fn step_example(scratch: *mut Scratch, _: *mut Window, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return STOP };
+    push_call(scratch, workspace).map_or(STOP, |()| NATIVE)
 }
 
 /// In the interpreter's function, pushes the call that it is running. The native frame then goes below that.
 #[inline(always)]
-fn push_call(slot: u32) -> Option<()> {
-    let (scratch, window) = (scratch::at(slot)?, window::at(slot)?);
-    // SAFETY: userspace wrote this layout into the words.
-    let layout = unsafe { &*runtime::layout(scratch.mapping.first.object)?.words.as_ptr().cast::<Layout>() };
-    let address = scratch.registers.instruction();
-    let position = scratch.mapping.frame_at(address).position();
+fn push_call(scratch: &mut Scratch, workspace: &mut Workspace) -> Option<()> {
+    if workspace.begin(scratch, FrameKind::EXAMPLE) {
+        sys::copy(&mut workspace.states.example.layout, &runtime::layout(scratch.mapping.first.object)?.words);
+        let variable = workspace.states.example.layout.innermost_call.wrapping_add(scratch.mapping.bias());
+        workspace.states.example.call = workspace.read(variable)?;
+    }
+    let State { layout, call } = workspace.states.example;
+    let position = scratch.mapping.frame_at(scratch.registers.instruction()).position();
     if !(layout.interpreter_start..layout.interpreter_end).contains(&position) {
         return Some(());
     }
-    // The target's memory is only ever copied into the window.
-    let mut read = |at: u64| window.read(at);
-    let cursor = &mut scratch.cursors[FrameKind::EXAMPLE.0 as usize];
-    let call =
-        if *cursor == 0 { read(address.wrapping_sub(position).wrapping_add(layout.innermost_call))? } else { *cursor };
-    *cursor = read(call + CALLER)?;
-    let (line, name): (_, Name) = (read(call + LINE)?, [read(call + NAME)?, read(call + NAME + 8)?]);
-
-    // The id comes from the content, so a function has the same one in every process.
-    let id = ObjectId(hash::finish(name.into_iter().fold(config!(seed), hash::mix)));
-    let record = Record { header: Header { kind: kind::OBJECT, detail: 0, id: id.0 }, body: name };
-    objects::announce(id, || (&raw const record.header, size_of_val(&record) as u64));
-    scratch.push(Frame::new(FrameKind::EXAMPLE, id, line));
+    workspace.buffer.fill(call, NAME)?;
+    workspace.states.example.call = workspace.buffer.u64(CALLER);
+    workspace.description.begin();
+    workspace.add_bytes(call + NAME, NAME_BYTES)?;
+    scratch.push(Frame::new(FrameKind::EXAMPLE, workspace.announce(FrameKind::EXAMPLE)?, workspace.buffer.u64(LINE)));
     Some(())
 }

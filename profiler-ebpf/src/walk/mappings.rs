@@ -35,9 +35,10 @@ impl Mapping {
         FrameKind(self.runtime as u8)
     }
 
+    /// What turns a position in its file into an address.
     #[inline(always)]
-    pub fn has_runtime(&self) -> bool {
-        self.runtime() != self.first.kind()
+    pub fn bias(&self) -> u64 {
+        self.start.wrapping_sub(self.first.position())
     }
 
     #[inline(always)]
@@ -59,7 +60,7 @@ pub struct Mappings {
     recent: [Mapping; RECENT],
     /// How many have been found.
     found: u64,
-    process: Process,
+    pub process: Process,
     /// Stands for the state of its mappings.
     version: u64,
     /// The process's `mm_struct`.
@@ -160,7 +161,8 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
         Frame::new(FrameKind::GENERATED, mappings.process.id(), start)
     };
     let object = first.object;
-    let runtime = runtime::layout(object).map_or(first.kind().0.into(), |layout| layout.kind);
+    let layout = if first.kind() == FrameKind::NATIVE { runtime::layout(object) } else { runtime::layout_of_process() };
+    let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind);
     let mapping = Mapping { start, len: end - start, first, runtime };
     mappings.recent[sys::opaque(index) as usize % RECENT] = mapping;
     if object != ObjectId::VDSO {

@@ -2,17 +2,22 @@
 
 #[cfg(feature = "example-runtime")]
 mod example;
+mod java;
 mod mappings;
 mod native;
 pub mod objects;
+mod publish;
+mod python;
 mod rules;
 mod runtime;
 pub mod scratch;
 pub mod stack;
+mod turns;
 mod window;
+mod workspace;
 
 use profiler_common::config::user_stacks;
-use profiler_common::frame::USER_FRAMES;
+use profiler_common::frame::{DEEP_STACK_PARTS, USER_FRAMES};
 use profiler_common::records::stack as flags;
 use profiler_common::runtimes::FrameKind;
 
@@ -20,21 +25,34 @@ use crate::kernel::sys::{self, Loop, Typed};
 use crate::kernel::task::Task;
 use crate::settings::config;
 use scratch::Scratch;
+use turns::BY_MAPPING;
 use window::Window;
+use workspace::Workspace;
 
 /// What a step gives. Either the registers now describe a caller, or the walk ends, or the step has left the registers
-/// alone for the native step to take.
+/// alone for the native step to take, or it wants another turn.
 const GO_ON: u64 = 0;
 const STOP: u64 = 1;
 const NATIVE: u64 = 2;
+const AGAIN: u64 = 3;
 
-/// Takes the step of the runtime whose code the next frame is in.
+/// What the runtimes keep during a walk.
+#[repr(C)]
+struct States {
+    python: python::State,
+    java: java::State,
+    #[cfg(feature = "example-runtime")]
+    example: example::State,
+}
+
+/// Takes the step of the runtime whose turn it is.
 #[inline(always)]
-fn step_of_runtime(scratch: &Scratch) -> u64 {
-    match scratch.mapping.runtime() {
-        FrameKind::NATIVE | FrameKind::GENERATED => NATIVE,
+fn step_of_runtime(scratch: &mut Scratch, window: &mut Window, workspace: *mut Workspace) -> u64 {
+    match scratch.turns.next() {
+        FrameKind::PYTHON => python::step_python(scratch, window, workspace),
+        FrameKind::JAVA => java::step_java(scratch, window, workspace),
         #[cfg(feature = "example-runtime")]
-        FrameKind::EXAMPLE => example::step_example(scratch.slot as u32),
+        FrameKind::EXAMPLE => example::step_example(scratch, window, workspace),
         _ => STOP,
     }
 }
@@ -43,36 +61,90 @@ fn step_of_runtime(scratch: &Scratch) -> u64 {
 #[inline(always)]
 fn walk(scratch: &mut Scratch, task: Task, mm: Typed) {
     scratch.mappings.begin(mm);
-    (scratch.depth, scratch.hash, scratch.stack.header.detail) = (0, config!(seed), 0);
-    scratch.cursors.iter_mut().for_each(|cursor| sys::store(cursor, 0));
+    scratch.empty();
+    scratch.turns.begin();
+    (scratch.parts, scratch.stack.header.detail) = (0, 0);
     let Some(window) = window::at(scratch.slot as u32) else { return };
     let thread = task.tid();
     let place = sys::opaque(thread.into()) as usize % scratch.stack_tops.len();
     window.begin(thread, &scratch.stack_tops[place]);
-    let mut steps = Steps { scratch, window };
-    // Most stacks need only one round, which then takes no loop.
-    if steps.round(0) {
-        steps.repeat(USER_FRAMES as u32 / STEPS_PER_ROUND);
+    // Most native stacks need only these steps, which then take no loop.
+    let mut outcome = GO_ON;
+    for _ in 0..STEPS_PER_ROUND {
+        outcome = take_step(scratch, window);
+        if outcome != GO_ON {
+            break;
+        }
+    }
+    if outcome != STOP || end_of_native_walk(scratch) != STOP {
+        let workspace = workspace::at(scratch.slot as u32);
+        Steps { scratch, window, workspace }.repeat(MOST_STEPS / STEPS_PER_ROUND);
+    }
+    if scratch.turns.is_broken != 0 {
+        scratch.stack.header.detail &= !flags::WHOLE;
     }
     scratch.stack_tops[place] = window.end(thread, scratch.registers.sp);
 }
 
 /// A round of a loop costs a call, which the mitigations of some CPUs make as slow as two frames.
 const STEPS_PER_ROUND: u32 = 8;
+const MOST_STEPS: u32 = 2 * USER_FRAMES as u32 * DEEP_STACK_PARTS as u32;
 
 struct Steps<'a> {
     scratch: &'a mut Scratch,
     window: &'a mut Window,
+    /// Null until a runtime has joined.
+    workspace: *mut Workspace,
+}
+
+impl Steps<'_> {
+    #[inline(always)]
+    fn step(&mut self) -> u64 {
+        if self.scratch.is_full() && make_room(self.scratch) == STOP {
+            return STOP;
+        }
+        let outcome = match self.scratch.turns.next() {
+            BY_MAPPING | FrameKind::NATIVE => take_step(self.scratch, self.window),
+            _ => match step_of_runtime(self.scratch, self.window, self.workspace) {
+                outcome @ (GO_ON | NATIVE) => {
+                    self.scratch.turns.give_to(if outcome == GO_ON { BY_MAPPING } else { FrameKind::NATIVE });
+                    GO_ON
+                }
+                outcome => outcome,
+            },
+        };
+        if outcome == STOP { end_of_native_walk(self.scratch) } else { outcome }
+    }
 }
 
 impl Loop for Steps<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
-        (0..STEPS_PER_ROUND).all(|_| take_step(self.scratch, self.window) == GO_ON)
+        (0..sys::opaque(STEPS_PER_ROUND.into())).all(|_| self.step() != STOP)
     }
 }
 
-/// Pushes the frame that the registers describe, and perhaps some of its callers, and moves the registers past them.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn make_room(scratch: *mut Scratch) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(scratch) = (unsafe { scratch.as_mut() }) else { return STOP };
+    if publish::make_room(scratch) {
+        return GO_ON;
+    }
+    scratch.turns.is_broken = 1;
+    STOP
+}
+
+/// Goes on if a runtime is due its last turn.
+#[inline(always)]
+fn end_of_native_walk(scratch: &mut Scratch) -> u64 {
+    let is_whole = scratch.stack.header.detail & flags::WHOLE != 0;
+    if scratch.turns.give_last(runtime::joined(), is_whole) { AGAIN } else { STOP }
+}
+
+/// Pushes the native frame that the registers describe, and perhaps some of its callers, and moves the registers past
+/// them. Gives [`AGAIN`] if the stack is full or it is a runtime's turn.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn take_step(scratch: *mut Scratch, window: *mut Window) -> u64 {
@@ -87,11 +159,16 @@ extern "C" fn take_step(scratch: *mut Scratch, window: *mut Window) -> u64 {
         scratch.push(mapping.frame_at(address));
         (scratch.precise_pc, scratch.stack.header.detail) = (0, flags::SKID);
         GO_ON
+    } else if scratch.turns.is_runtimes(&mapping) && scratch.turns.next() == BY_MAPPING {
+        scratch.turns.give_to(mapping.runtime());
+        return AGAIN;
     } else {
-        match step_of_runtime(scratch) {
-            NATIVE if !scratch.is_full() => native::step(scratch, window),
-            outcome => outcome,
-        }
+        scratch.turns.give_to(BY_MAPPING);
+        native::step(scratch, window)
     };
-    if config!(user_stacks) == user_stacks::LEAF || scratch.is_full() { STOP } else { outcome }
+    match outcome {
+        _ if config!(user_stacks) == user_stacks::LEAF => STOP,
+        GO_ON if scratch.is_full() || scratch.turns.next() != BY_MAPPING => AGAIN,
+        outcome => outcome,
+    }
 }

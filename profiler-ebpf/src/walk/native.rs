@@ -21,8 +21,13 @@ const EASY_FRAMES: usize = 16;
 pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
     let frame = scratch.mapping.frame_at(scratch.registers.instruction());
     let rule = scratch.rules.find(frame);
+    let sp = scratch.registers.sp;
+    let step = unwind::step(ARCH, rule, &mut scratch.registers, |address| window.read(address));
+    if scratch.turns.hold_if_anchored(frame, sp, scratch.registers.sp) {
+        return GO_ON;
+    }
     scratch.push(frame);
-    match unwind::step(ARCH, rule, &mut scratch.registers, |address| window.read(address)) {
+    match step {
         Step::Caller => {}
         Step::Root => {
             scratch.stack.header.detail |= stack::WHOLE;
@@ -30,8 +35,7 @@ pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
         }
         Step::Lost => return STOP,
     }
-    // A runtime's step must see every frame of that runtime's code.
-    if config!(user_stacks) != user_stacks::LEAF && !scratch.mapping.has_runtime() {
+    if config!(user_stacks) != user_stacks::LEAF && !scratch.turns.is_runtimes(&scratch.mapping) {
         if rules::has_table(frame) {
             easy_steps(scratch, window, Rules::recent);
         } else {
@@ -56,7 +60,10 @@ fn easy_steps(scratch: &mut Scratch, window: &mut Window, rule_of: impl Fn(&Rule
         }
         let frame = scratch.mapping.frame_at(address);
         let Some(rule) = rule_of(&scratch.rules, frame) else { break };
-        if rule.step(ARCH, &mut scratch.registers, |address| window.word(address)).is_none() {
+        let sp = scratch.registers.sp;
+        if rule.step(ARCH, &mut scratch.registers, |address| window.word(address)).is_none()
+            || scratch.turns.hold_if_anchored(frame, sp, scratch.registers.sp)
+        {
             break;
         }
         scratch.push(frame);

@@ -3,8 +3,9 @@
 use core::mem::offset_of;
 
 use profiler_common::frame::ObjectId;
+use profiler_common::hash;
 use profiler_common::records::{FileMapping, Header, NAME_BYTES, PATH_BYTES, kind};
-use profiler_common::{hash, tables};
+use profiler_common::tables::{self, Bucket};
 
 use crate::kernel::sys::{self, Loop, peek};
 use crate::kernel::task::Task;
@@ -51,17 +52,22 @@ impl Process {
     }
 }
 
-/// If the object `id` is new to userspace, has `describe` write a record about it, and sends that at once. `describe`
-/// gives the record's start and length.
 #[inline(always)]
-pub fn announce(id: ObjectId, describe: impl FnOnce() -> (*const Header, u64)) {
-    let Some(bucket) = KNOWN_OBJECTS.at(tables::bucket_of(id.0, tables::OBJECT_BUCKETS)) else { return };
-    if !ring::holds(bucket, id.0) {
-        let (header, len) = describe();
-        if ring::send(header, len, true) {
-            ring::remember(bucket, id.0);
-        }
-    }
+fn bucket(id: ObjectId) -> Option<&'static mut Bucket> {
+    KNOWN_OBJECTS.at(tables::bucket_of(id.0, tables::OBJECT_BUCKETS))
+}
+
+/// Whether userspace has been told about the object, and has not forgotten it.
+#[inline(always)]
+pub fn is_known(id: ObjectId) -> bool {
+    bucket(id).is_some_and(|bucket| ring::holds(bucket, id.0))
+}
+
+/// If the object `id` is new to userspace, has `describe` write a record about it, and sends that. `describe` gives the
+/// record's start and length. Says whether userspace now knows the object.
+#[inline(always)]
+pub fn announce(id: ObjectId, is_urgent: bool, describe: impl FnOnce() -> (*const Header, u64)) -> bool {
+    bucket(id).is_some_and(|bucket| ring::send_once(bucket, id.0, is_urgent, describe))
 }
 
 /// A `struct path`: the addresses of a `struct vfsmount` and of a `struct dentry`.
@@ -91,7 +97,7 @@ pub struct Announcement {
 pub extern "C" fn announce_mapped(room: *mut Announcement, id: u64, file: u64, start: u64, end: u64) -> u64 {
     // SAFETY: it is part of a map value, or null.
     let Some(room) = (unsafe { room.as_mut() }) else { return 0 };
-    announce(ObjectId(id), || {
+    announce(ObjectId(id), true, || {
         let kind = if file == 0 { kind::GENERATED } else { kind::FILE };
         room.header = Header { kind, detail: Task::current().pid(), id };
         room.mapping = FileMapping { start, end };

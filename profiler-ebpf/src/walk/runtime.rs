@@ -1,4 +1,4 @@
-//! Which files hold a runtime.
+//! Which files and processes hold a runtime.
 //!
 //! A runtime's step is a global function, which the loader leaves out until userspace first meets that runtime. Userspace
 //! then loads the programs again with that step, has the running ones [hand over](crate::tables::maps::run) to those, and
@@ -8,15 +8,40 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use profiler_common::frame::ObjectId;
+use profiler_common::hash;
+use profiler_common::records::{Header, kind};
 use profiler_common::runtimes::{self, Layout};
 
+use super::objects;
 use crate::kernel::sys;
+use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
 
 #[map]
 static LAYOUTS: HashMap<ObjectId, Layout> = HashMap::with_max_entries(runtimes::LAYOUTS, BPF_F_NO_PREALLOC);
 
+/// The runtimes whose steps are loaded, as a set of kinds of frame.
+#[inline(always)]
+pub fn joined() -> u64 {
+    maps::control().map_or(0, |control| sys::load(&control.runtimes))
+}
+
 #[inline(always)]
 pub fn layout(file: ObjectId) -> Option<&'static mut Layout> {
-    if sys::load(&maps::control()?.layouts_added) == 0 { None } else { LAYOUTS.at(file) }
+    if joined() == 0 { None } else { LAYOUTS.at(file) }
+}
+
+/// The layout for the code that the current process has generated.
+#[inline(always)]
+pub fn layout_of_process() -> Option<&'static mut Layout> {
+    if joined() == 0 { None } else { LAYOUTS.at(runtimes::key_of_process(Task::current().pid())) }
+}
+
+/// Asks userspace for the layout of the current process, whose id is `process`. It is asked again every 8 ms, since a
+/// runtime that is still starting may have nothing to tell.
+#[inline(always)]
+pub fn ask_for_layout(process: u64) {
+    let id = hash::finish(hash::mix(process, sys::now() >> 23));
+    let header = Header { kind: kind::LAYOUT_WANTED, detail: Task::current().pid(), id };
+    objects::announce(ObjectId(id), true, || (&raw const header, size_of::<Header>() as u64));
 }

@@ -5,14 +5,16 @@ use aya_ebpf::maps::Array;
 use profiler_common::frame::{Frame, USER_FRAMES};
 use profiler_common::hash;
 use profiler_common::records::Record;
-use profiler_common::runtimes::FrameKind;
 use profiler_common::tables::WALKS_PER_CPU;
 use profiler_common::unwind::Registers;
 
 use super::mappings::{Mapping, Mappings};
+use super::publish::SEGMENT_FRAMES;
 use super::rules::Rules;
+use super::turns::Turns;
 use super::window::StackTop;
 use crate::kernel::sys;
+use crate::settings::config;
 use crate::tables::maps::Map;
 
 /// By *slot*: by CPU, and then by how many walks on that CPU were interrupted for this one.
@@ -33,14 +35,19 @@ pub struct Scratch {
     /// The number and the hash of the frames so far.
     pub depth: u64,
     pub hash: u64,
-    /// By kind of frame, a word for that runtime to keep its place in its own stack. Each walk starts it at 0.
-    pub cursors: [u64; FrameKind::LIMIT],
+    pub turns: Turns,
+    /// How many times the frames have been sent off as a part, to make room for more.
+    pub parts: u64,
+    /// The id of the segment that was last taken off the stack, or 0.
+    pub last_segment: u64,
     pub mappings: Mappings,
     /// By thread id, modulo their number.
     pub stack_tops: [StackTop; 64],
     pub rules: Rules,
     /// The record to send. It is last, so that a walk touches no more of it than its own frames.
     pub stack: Record<[Frame; USER_FRAMES]>,
+    /// Lets the verifier see that a segment of the record is in bounds wherever it starts.
+    slack: [Frame; SEGMENT_FRAMES + 2],
 }
 
 impl Scratch {
@@ -51,6 +58,12 @@ impl Scratch {
         self.stack.body[sys::opaque(depth) as usize % USER_FRAMES] = frame;
         sys::store(&mut self.depth, depth + 1);
         self.hash = hash::mix(self.hash, frame.fingerprint());
+    }
+
+    /// Drops all frames.
+    #[inline(always)]
+    pub fn empty(&mut self) {
+        (self.depth, self.hash) = (0, config!(seed));
     }
 
     #[inline(always)]

@@ -4,19 +4,18 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_USER_STACK;
 use aya_ebpf::helpers::generated as helper;
-use profiler_common::frame::{Frame, KERNEL_FRAMES, USER_FRAMES};
+use profiler_common::frame::KERNEL_FRAMES;
 use profiler_common::hash;
-use profiler_common::records::{self, Header};
-use profiler_common::tables::{self, RowKey, kind};
+use profiler_common::records;
+use profiler_common::tables::{RowKey, kind};
 use profiler_common::unwind::Registers;
 
+use super::publish::{UNSENT, publish, publish_frames};
 use super::scratch::{self, Scratch};
 use crate::kernel::arch;
 use crate::kernel::sys::{self, Loop, Typed};
 use crate::kernel::task::Task;
 use crate::settings::config;
-use crate::tables::maps::{KNOWN_STACKS, Map};
-use crate::tables::ring;
 
 /// Where a stack starts.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,9 +83,6 @@ extern "C" fn registers_at_entry(registers: *mut Registers) -> u64 {
     0
 }
 
-/// In place of an id: the ring had no room for the stack.
-const UNSENT: u64 = 1;
-
 /// The id of the current task's user stack, which starts at the registers in the scratch area `slot`.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -98,7 +94,7 @@ extern "C" fn user_stack(slot: u32) -> u64 {
     }
     scratch.stack.header.kind = records::kind::USER_STACK;
     super::walk(scratch, task, mm);
-    publish(scratch, sys::load(&scratch.depth) * size_of::<Frame>() as u64)
+    publish_frames(scratch)
 }
 
 /// The kernel's own walker gives bare addresses, which take the place of the frames in the record.
@@ -151,21 +147,4 @@ impl Loop for HashPairs<'_> {
         self.0.hash = hash::mix(hash::mix(self.0.hash, first), second);
         true
     }
-}
-
-/// Gives the id of the stack in `scratch`, which is `bytes` long, and sends the stack unless userspace has it.
-#[inline(always)]
-fn publish(scratch: &mut Scratch, bytes: u64) -> u64 {
-    let id = hash::finish(hash::mix(scratch.hash, scratch.stack.header.detail.into()));
-    let Some(bucket) = KNOWN_STACKS.at(tables::bucket_of(id, tables::STACK_BUCKETS)) else { return UNSENT };
-    if ring::holds(bucket, id) {
-        return id;
-    }
-    scratch.stack.header.id = id;
-    let bytes = sys::opaque(bytes).min(size_of::<[Frame; USER_FRAMES]>() as u64);
-    if !ring::send(&raw const scratch.stack.header, size_of::<Header>() as u64 + bytes, false) {
-        return UNSENT;
-    }
-    ring::remember(bucket, id);
-    id
 }

@@ -20,6 +20,8 @@ static WINDOWS: HashMap<u32, Window> = HashMap::with_max_entries(1, BPF_F_NO_PRE
 const PAGE: u64 = WINDOW_BYTES as u64;
 /// How far below the word that is asked for a copy begins. A frame's saved registers are not read in order.
 const SLACK: u64 = 64;
+/// In a walk that goes down, words within this many bytes are taken to belong together.
+const NEAR: u64 = 512;
 /// An address further than this below the top of a stack is taken to be somewhere else.
 const LARGEST_STACK: u64 = 8 << 20;
 
@@ -75,6 +77,35 @@ impl Window {
             slide_window(self, address);
         }
         self.word(address)
+    }
+
+    /// Whether the `len` bytes at `address` are in the window.
+    #[inline(always)]
+    pub fn holds(&self, address: u64, len: u64) -> bool {
+        let offset = address.wrapping_sub(self.0.start);
+        offset < self.0.len && offset + len <= self.0.len
+    }
+
+    /// The bytes from `address`, which the window [holds](Self::holds), to the end of their word.
+    #[inline(always)]
+    pub fn bytes_from(&self, address: u64) -> u64 {
+        let offset = sys::opaque(address.wrapping_sub(self.0.start));
+        self.0.words[(offset & (PAGE - 8)) as usize / 8] >> (offset % 8 * 8)
+    }
+
+    /// Has no words in it.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.0.len = 0;
+    }
+
+    /// Moves the window onto the `len` bytes at `address`, for a walk that goes down through memory. If they lie just
+    /// below the window, then more are likely to, and the rest of their page is taken too.
+    #[inline(always)]
+    pub fn slide_down(&mut self, address: u64, len: u64) {
+        let below = if self.0.start.wrapping_sub(address) < NEAR { PAGE - len } else { NEAR / 2 };
+        self.0.start = address - (address % PAGE).min(below & !7);
+        self.copy(address.wrapping_add(len + 7).wrapping_sub(self.0.start));
     }
 
     #[inline(always)]

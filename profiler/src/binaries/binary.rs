@@ -4,8 +4,9 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use profiler_common::runtimes::FrameKind;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::held::HeldFile;
@@ -27,6 +28,8 @@ pub struct Binary {
     pub identity: Identity,
     /// The number of the file system that it is on.
     pub device: u64,
+    /// Set once the file is found to hold a runtime whose frames are shown.
+    pub runtime: OnceLock<FrameKind>,
 }
 
 /// Equal for two opens of one file, also through the overlays of two containers, which differ in their device numbers.
@@ -65,6 +68,7 @@ impl Binary {
             root,
             identity,
             device,
+            runtime: OnceLock::new(),
         }
     }
 

@@ -10,6 +10,7 @@ mod needs;
 mod object;
 mod record;
 mod shared;
+mod slots;
 mod successors;
 mod support;
 mod sys;
@@ -19,7 +20,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
@@ -27,8 +27,7 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::bpf_map_type;
 use profiler_common::config::{Config, GROUP_SIZE, filter};
 use profiler_common::sources::{Cost, TIMED_EVERY};
-use profiler_common::tables::{self, Control, Cpu, GroupState, Page, Row, Thread, Window};
-use zerocopy::FromZeros;
+use profiler_common::tables::{self, Control, Cpu, GroupState, Page, Row, Thread};
 
 pub use arenas::Arenas;
 pub use hash_map::HashMap;
@@ -40,6 +39,7 @@ pub use object::Object;
 pub use record::Record;
 pub(crate) use shared::word;
 pub use shared::{Plain, Shared};
+pub use slots::Slots;
 pub use successors::Successors;
 pub use support::{check_rights, kernel_types};
 pub use sys::link;
@@ -109,7 +109,8 @@ impl Kernel {
             .map("SCOPES", scopes.len() as u32)
             .map("RING", ring_bytes)
             .map("KNOWN_STACKS", when(config.stacks != 0, tables::STACK_BUCKETS))
-            .map("WINDOWS", walks);
+            .map("WINDOWS", walks)
+            .map("WORKSPACES", walks);
         if config.stacks != 0 {
             Identifier::need(&mut needs, cpus);
         }
@@ -119,7 +120,7 @@ impl Kernel {
         let object = Object::new(&needs, object.as_deref())?;
         let masks = HashMap::<u64, u64>::open(&object, "SCOPES")?;
         scopes.iter().try_for_each(|&(id, mask)| masks.insert(id, mask.into())).context("BPF_MAP_UPDATE_ELEM")?;
-        make_windows(&object, walks)?;
+        Slots::open(&object, "WINDOWS")?.fill()?;
         let slots = group_states * GROUP_SIZE as u32;
         let events =
             sys::create_array(bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY, 4, slots, 0).context("BPF_MAP_CREATE")?;
@@ -256,20 +257,6 @@ impl Kernel {
         let timed = (0..self.possible_cpus).map(|cpu| word!(self.cpus, cpu, Cpu, timed_ns[cost]).load(Relaxed));
         timed.sum::<u64>() * TIMED_EVERY
     }
-}
-
-fn make_windows(object: &Object, count: u32) -> Result<()> {
-    let windows = HashMap::<u32, Window>::open(object, "WINDOWS")?;
-    for index in 0..count {
-        // Entries come from a small stock, which the kernel refills a moment after it has run out.
-        let insert = || {
-            windows.insert(index, Window::new_zeroed()).inspect_err(|_| std::thread::sleep(Duration::from_millis(1)))
-        };
-        (0..1000)
-            .fold(insert(), |result, _| result.or_else(|_| insert()))
-            .context("cannot make room to copy stacks")?;
-    }
-    Ok(())
 }
 
 fn map<T>(object: &Object, name: &str) -> Result<Shared<T>> {

@@ -38,6 +38,9 @@ pub enum Record {
         id: ObjectId,
         description: Box<[u8]>,
     },
+    LayoutWanted {
+        pid: u32,
+    },
     /// The name of the ancestor `steps` above the cgroup `id`.
     CgroupName {
         id: u64,
@@ -71,6 +74,7 @@ impl Record {
             }
             kind::GENERATED => Self::Generated { id: ObjectId(id), pid: detail },
             kind::OBJECT => Self::Object { id: ObjectId(id), description: body.into() },
+            kind::LAYOUT_WANTED => Self::LayoutWanted { pid: detail },
             kind::CGROUP => {
                 let CgroupName { id: ancestor, name } = CgroupName::read_from_bytes(body).ok()?;
                 let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();

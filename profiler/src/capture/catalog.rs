@@ -9,6 +9,7 @@ use profiler_common::records::{PATH_BYTES, stack};
 use profiler_common::runtimes::FrameKind;
 
 use super::files::{Code, Files, Found, Job};
+use super::plan::{Tuning, Unwind};
 use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
 use crate::runtimes::native::Store;
 use crate::scope::cgroup::Hierarchy;
@@ -28,12 +29,14 @@ pub struct Half {
     pub flags: u32,
     /// What the frames' objects stand for, which stays open for as long as this lives.
     pub code: Box<[(ObjectId, Arc<Code>)]>,
+    /// What its frames of the kind `PART` stand for, in their order.
+    pub parts: Box<[Arc<Half>]>,
 }
 
 pub struct Catalog {
     hierarchy: Hierarchy,
     pub files: Option<Files>,
-    stacks: Known<Half>,
+    stacks: Known<Arc<Half>>,
     /// The bytes of the stacks that have come since the last drain.
     pub undrained_bytes: usize,
     code: Known<Arc<Code>>,
@@ -43,12 +46,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(kernel: &mut Kernel, hierarchy: Hierarchy, unwind_bytes: Option<u64>) -> Result<Self> {
+    pub fn new(kernel: &mut Kernel, hierarchy: Hierarchy, tuning: &Tuning) -> Result<Self> {
         let KnownSets { stacks, objects: code, cgroups } = kernel.known_sets()?;
         let mut files = None;
         if kernel.config.stacks != 0 {
-            let store = unwind_bytes.map(|bytes| Store::new(kernel, bytes)).transpose()?;
-            files = Some(Files::start(Identifier::new(kernel)?, code.clone(), store)?);
+            let store =
+                (tuning.unwind == Unwind::Auto).then(|| Store::new(kernel, tuning.unwind_bytes, tuning.runtimes));
+            files = Some(Files::start(Identifier::new(kernel)?, code.clone(), store.transpose()?, tuning.runtimes)?);
         }
         let (stacks, code, cgroups) =
             (Known::new(stacks, STACK_BYTES), Known::new(code, CODE_BYTES), Known::new(cgroups, CGROUP_BYTES));
@@ -61,16 +65,7 @@ impl Catalog {
         // A ring that fills as fast as it is read must not keep the caller here.
         for record in kernel.records().take(1 << 20) {
             match record {
-                Record::UserStack { id, frames, flags } => {
-                    let mut code: Vec<(ObjectId, Arc<Code>)> = Vec::new();
-                    for run in frames.chunk_by(|a, b| a.object == b.object) {
-                        let object = run[0].object;
-                        if code.iter().all(|&(known, _)| known != object) {
-                            code.push((object, self.code(object)));
-                        }
-                    }
-                    self.add_stack(id, Half { frames, flags, code: code.into() });
-                }
+                Record::UserStack { id, frames, flags } => self.add_user_stack(id, frames, flags),
                 Record::KernelStack { id, addresses, flags } => {
                     // A caller's address is moved back into its call instruction.
                     let leaves = if flags & stack::SKID == 0 { 1 } else { 2 };
@@ -78,7 +73,7 @@ impl Catalog {
                         Frame::new(FrameKind::KERNEL, ObjectId::NONE, address.wrapping_sub((depth >= leaves).into()))
                     };
                     let frames = addresses.iter().enumerate().map(frame).collect();
-                    self.add_stack(id, Half { frames, flags, code: Box::default() });
+                    self.add_stack(id, Half { frames, flags, code: Box::default(), parts: Box::default() });
                 }
                 Record::File { id, pid, addresses, path } => {
                     let _ = self.code(id).path.set(path);
@@ -91,6 +86,9 @@ impl Catalog {
                     let _ = code.found.set(Found::Described(description));
                     self.code.insert(id.0, code, bytes);
                 }
+                Record::LayoutWanted { pid } => {
+                    self.files.iter().for_each(|files| _ = files.submit(Job::Processes(vec![pid])));
+                }
                 Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
                 Record::DrainSoon => wants_drain = true,
                 Record::Process { pid, change } => changed(pid, change),
@@ -99,10 +97,28 @@ impl Catalog {
         wants_drain || self.undrained_bytes > STACK_BYTES_PER_DRAIN
     }
 
+    fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32) {
+        let (mut code, mut parts) = (Vec::<(ObjectId, Arc<Code>)>::new(), Vec::new());
+        for frame in &frames {
+            if frame.kind() == FrameKind::PART {
+                // There was no room for the part, so the programs will have to send both again.
+                let Some(part) = self.stacks.get(frame.object.0) else { return self.stacks.set.forget(id) };
+                parts.push(part.clone());
+            } else if code.iter().rev().all(|&(known, _)| known != frame.object) {
+                code.push((frame.object, self.code(frame.object)));
+            }
+        }
+        self.add_stack(id, Half { frames, flags, code: code.into(), parts: parts.into() });
+    }
+
     fn add_stack(&mut self, id: u64, half: Half) {
-        let bytes = size_of_val(&*half.frames) + size_of_val(&*half.code);
+        let bytes =
+            size_of::<Half>() + size_of_val(&*half.frames) + size_of_val(&*half.code) + size_of_val(&*half.parts);
         self.undrained_bytes += bytes;
-        self.stacks.insert(id, half, bytes);
+        // One that is sent again stays as it is, since others may have it as a part.
+        if self.stacks.get(id).is_none() {
+            self.stacks.insert(id, Arc::new(half), bytes);
+        }
     }
 
     /// A stack can come before its file, if the ring had no room for that.
@@ -143,7 +159,7 @@ impl Catalog {
     }
 
     pub fn stack(&mut self, id: u64) -> Option<&Half> {
-        self.stacks.get(id).map(|half| &*half)
+        self.stacks.get(id).map(|half| &**half)
     }
 
     pub fn cgroup(&mut self, id: u64) -> Option<Arc<str>> {
@@ -163,7 +179,7 @@ impl Catalog {
         if kernel.config.span_stacks != 0 {
             kernel.held_stacks(|id| _ = self.stacks.get(id))?;
         }
-        self.stacks.sweep(|_| false);
+        self.stacks.sweep(|half| Arc::strong_count(half) > 1);
         self.code.sweep(|code| Arc::strong_count(code) > 1);
         self.cgroups.sweep(|_| false);
         if self.partial.len() > 1024 {

@@ -3,7 +3,7 @@
 //! A file is sure to be within reach only while a process maps it, so one thread does nothing but open them. A second
 //! has a confined child build their tables. Neither can hold up a drain, whatever file system a container uses.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -21,6 +21,7 @@ use crate::binaries::{Binary, JitProcess, held, summary};
 use crate::bpf::{Identifier, KnownSet};
 use crate::descriptors;
 use crate::runtimes::native::Store;
+use crate::runtimes::{Chosen, Loaded};
 use crate::scope::{Root, open_mapped, process};
 use crate::sync::spawn;
 
@@ -62,6 +63,8 @@ pub enum Job {
 enum Build {
     /// With no file, the kernel side is told to do without its table.
     Table(ObjectId, Weak<Binary>),
+    /// A process, with the library of a runtime that needs a layout for each process, if it has one.
+    Process(u32, Option<Loaded>),
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
 }
 
@@ -73,13 +76,14 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn start(identifier: Identifier, known: KnownSet, store: Option<Store>) -> Result<Self> {
+    pub fn start(identifier: Identifier, known: KnownSet, store: Option<Store>, runtimes: Chosen) -> Result<Self> {
         let ((jobs, job_queue), (builds, build_queue)) =
             (mpsc::sync_channel(MOST_FILES), mpsc::sync_channel(MOST_FILES));
         let (note, notes) = mpsc::sync_channel(8);
         let vdso = Arc::<Code>::default();
         let (files, roots, scanned, kept, rescans) = Default::default();
-        let opener = Opener { identifier, known, builds, note: note.clone(), files, roots, scanned, kept, rescans };
+        let opener =
+            Opener { identifier, known, runtimes, builds, note: note.clone(), files, roots, scanned, kept, rescans };
         let own_vdso = vdso.clone();
         spawn("unwind-tables", move || build_tables(store, &build_queue, &note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
@@ -125,10 +129,16 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let (Build::Table(id, binary), Some(store)) = (build, &mut store) else { continue };
-        let binary = binary.upgrade();
-        if let (Err(error), Some(binary)) = (store.load(id, binary.as_ref(), |text| _ = note.try_send(text)), &binary) {
-            let _ = note.try_send(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
+        let note = |text| _ = note.try_send(text);
+        match (build, &mut store) {
+            (Build::Table(id, binary), Some(store)) => {
+                let binary = binary.upgrade();
+                if let (Err(error), Some(binary)) = (store.load(id, binary.as_ref(), &note), &binary) {
+                    note(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
+                }
+            }
+            (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
+            _ => {}
         }
     }
 }
@@ -136,14 +146,15 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
 struct Opener {
     identifier: Identifier,
     known: KnownSet,
+    runtimes: Chosen,
     builds: SyncSender<Build>,
     note: SyncSender<String>,
     /// By the kernel side's id.
     files: HashMap<ObjectId, Weak<Binary>>,
     /// By mount and inode, the latest last.
     roots: IndexMap<(u64, u64), Weak<Root>>,
-    /// The inodes of `kept` files, as `/proc` spells them.
-    scanned: HashSet<Vec<u8>>,
+    /// The ids of `kept` files, by their inodes as `/proc` spells them.
+    scanned: HashMap<Vec<u8>, ObjectId>,
     kept: Vec<(Instant, Arc<Binary>)>,
     rescans: BTreeSet<(Instant, u32)>,
 }
@@ -161,7 +172,7 @@ impl Opener {
             match jobs.recv_timeout(next) {
                 Ok(job) => self.work(job),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.rescans.pop_first().into_iter().for_each(|(_, pid)| self.scan(pid))
+                    self.rescans.pop_first().into_iter().for_each(|(_, pid)| _ = self.scan(pid))
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -184,7 +195,12 @@ impl Opener {
                             .try_send(Build::Table(id, binary.as_ref().map(Arc::downgrade).unwrap_or_default()));
                         binary.map(Found::File)
                     }
-                    None => self.generated(pid).map(Found::Generated),
+                    None => {
+                        if !self.scan(pid) {
+                            let _ = self.builds.try_send(Build::Process(pid, None));
+                        }
+                        self.generated(pid).map(Found::Generated)
+                    }
                 };
                 match found {
                     Some(found) => drop(code.found.set(found)),
@@ -197,11 +213,13 @@ impl Opener {
                     self.rescans.extend(RESCANS_MS.map(|ms| (Instant::now() + Duration::from_millis(ms), pid)));
                 }
             }
-            Job::Processes(pids) => pids.into_iter().for_each(|pid| self.scan(pid)),
+            Job::Processes(pids) => pids.into_iter().for_each(|pid| _ = self.scan(pid)),
             Job::Program(path) => {
                 let root = self.root_of(std::process::id());
-                if let Ok(path) = path.canonicalize() {
-                    Root::host().open(&path).ok().and_then(|file| self.adopt(file, &path, root, None));
+                let Ok(program) = path.canonicalize() else { return };
+                let libraries = self.runtimes.iter().flat_map(|runtime| runtime.files_of(&program));
+                for path in libraries.filter_map(|path| path.canonicalize().ok()).chain([program.clone()]) {
+                    Root::host().open(&path).ok().and_then(|file| self.adopt(file, &path, root.clone(), None));
                 }
             }
             Job::Wait { done, tables: true } => drop(self.builds.try_send(Build::Wait(done))),
@@ -258,7 +276,8 @@ impl Opener {
             return None;
         }
         let own = self.root_of(pid);
-        if let Some(binary) = open_mapped(pid, addresses).and_then(|file| self.adopt(file, path, own.clone(), Some(id)))
+        if let Some((_, binary)) =
+            open_mapped(pid, addresses).and_then(|file| self.adopt(file, path, own.clone(), Some(id)))
         {
             return Some(binary);
         }
@@ -268,24 +287,29 @@ impl Opener {
             .chain(ours)
             .chain(recent)
             .find_map(|root| self.adopt(root.open(path).ok()?, path, Some(root), Some(id)))
+            .map(|(_, binary)| binary)
     }
 
-    fn scan(&mut self, pid: u32) {
-        let mut root = None;
+    /// Gets ready for all that a process maps. Says whether that process needs a layout of its own.
+    fn scan(&mut self, pid: u32) -> bool {
+        let (mut root, mut library) = (None, None);
         for mapping in process::code_mappings(pid).into_iter().take(1024) {
             let is_own_program =
                 pid == std::process::id() && std::env::current_exe().is_ok_and(|own| own == mapping.path);
-            if !is_own_program && self.scanned.len() < 4 * MOST_FILES && !self.scanned.contains(&mapping.inode) {
+            if !is_own_program && self.scanned.len() < 4 * MOST_FILES && !self.scanned.contains_key(&mapping.inode) {
                 if !self.has_room(false) {
-                    return;
+                    break;
                 }
                 root = root.or_else(|| self.root_of(pid));
                 let file = open_mapped(pid, &mapping.addresses).or_else(|| root.as_ref()?.open(&mapping.path).ok());
-                if file.and_then(|file| self.adopt(file, &mapping.path, root.clone(), None)).is_some() {
-                    self.scanned.insert(mapping.inode);
-                }
+                let adopted = file.and_then(|file| self.adopt(file, &mapping.path, root.clone(), None));
+                self.scanned.extend(adopted.map(|(id, _)| (mapping.inode.clone(), id)));
+            }
+            if self.runtimes.iter().filter_map(|runtime| runtime.library()).any(|name| mapping.path.ends_with(name)) {
+                library = self.scanned.get(&mapping.inode).map(|&file| Loaded { file, bias: mapping.bias() });
             }
         }
+        library.inspect(|_| _ = self.builds.try_send(Build::Process(pid, library))).is_some()
     }
 
     /// Takes `file` into use, unless it is not the `expected` one.
@@ -295,15 +319,15 @@ impl Opener {
         path: &Path,
         root: Option<Arc<Root>>,
         expected: Option<ObjectId>,
-    ) -> Option<Arc<Binary>> {
+    ) -> Option<(ObjectId, Arc<Binary>)> {
         let id = self.identifier.identify(&file).filter(|&id| expected.is_none_or(|expected| id == expected))?;
         if let Some(binary) = self.files.get(&id).and_then(Weak::upgrade) {
-            return Some(binary);
+            return Some((id, binary));
         }
         let binary = Arc::new(Binary::new(file, path.to_string_lossy().into(), root));
         self.files.insert(id, Arc::downgrade(&binary));
         self.kept.push((Instant::now(), binary.clone()));
         let _ = self.builds.try_send(Build::Table(id, Arc::downgrade(&binary)));
-        Some(binary)
+        Some((id, binary))
     }
 }

@@ -35,6 +35,7 @@ use layout::Layout;
 use meter::{CounterDelta, Meter};
 pub use plan::{Attribute, Plan, Tuning, Unwind, Weight};
 use scopes::Scopes;
+pub use scopes::processes_in;
 pub use stacks::{StackSamples, Stacks, Walk};
 use throttling::Throttling;
 

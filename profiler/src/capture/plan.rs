@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::event;
 use crate::perf::Rate;
+use crate::runtimes::Chosen;
 use crate::scope::Target;
 use crate::sources::Source;
 
@@ -60,6 +61,7 @@ impl Plan {
 #[derive(Clone, Debug)]
 pub struct Tuning {
     pub unwind: Unwind,
+    pub runtimes: Chosen,
     pub unwind_bytes: u64,
     /// Rows that the kernel can hold between two drains; by default fitted to the rate.
     pub table_rows: Option<u32>,

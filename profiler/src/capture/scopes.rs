@@ -31,6 +31,11 @@ pub struct Scope {
     pub whole_host: bool,
 }
 
+/// The processes that are in `target` now.
+pub fn processes_in(target: &Target) -> Result<Vec<u32>> {
+    Ok(Scopes::new(target, &[])?.processes(target))
+}
+
 impl Scopes {
     pub fn new(target: &Target, groups: &[Group]) -> Result<Self> {
         let (filter, typed) = match target {

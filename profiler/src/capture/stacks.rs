@@ -1,11 +1,13 @@
 //! The stacks that an interval's rows refer to, each frame stored once, and what keeping them costs.
 
+use std::slice::Iter;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use profiler_common::frame::{Frame, ObjectId};
+use profiler_common::runtimes::FrameKind;
 
 use super::catalog::Half;
 use super::files::Code;
@@ -46,11 +48,32 @@ impl Stacks {
             return;
         }
         let known = self.frames.len();
-        let frames: Box<[u32]> = half.frames.iter().map(|&frame| self.frames.insert_full(frame).0 as u32).collect();
+        let frames = self.spell_out(half);
+        self.bytes += BYTES_PER_HALF + size_of_val(&*frames) + (self.frames.len() - known) * BYTES_PER_FRAME;
+        self.halves.insert(id, Walk { frames, flags: half.flags });
+    }
+
+    /// The frames of `half`, with those of each part in its place.
+    fn spell_out(&mut self, half: &Half) -> Box<[u32]> {
+        let (mut frames, mut open) = (Vec::with_capacity(half.frames.len()), vec![self.open(half)]);
+        while let Some((rest, parts)) = open.last_mut() {
+            match rest.next() {
+                Some(frame) if frame.kind() == FrameKind::PART => {
+                    let part = parts.next();
+                    open.extend(part.map(|part| self.open(part)));
+                }
+                Some(&frame) => frames.push(self.frames.insert_full(frame).0 as u32),
+                None => drop(open.pop()),
+            }
+        }
+        frames.into()
+    }
+
+    /// Takes the code of `half`, and gives its frames and its parts.
+    fn open<'a>(&mut self, half: &'a Half) -> (Iter<'a, Frame>, Iter<'a, Arc<Half>>) {
         for (object, code) in &half.code {
             self.code.entry(*object).or_insert_with(|| code.clone());
         }
-        self.bytes += BYTES_PER_HALF + size_of_val(&*frames) + (self.frames.len() - known) * BYTES_PER_FRAME;
-        self.halves.insert(id, Walk { frames, flags: half.flags });
+        (half.frames.iter(), half.parts.iter())
     }
 }

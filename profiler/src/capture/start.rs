@@ -15,7 +15,7 @@ use super::meter::Meter;
 use super::scopes::Scopes;
 use super::settings::{self, Load};
 use super::throttling::Throttling;
-use super::{Capture, Clock, Plan, RawInterval, Unwind, Weight};
+use super::{Capture, Clock, Plan, RawInterval, Weight};
 use crate::bpf::{self, Kernel, word};
 use crate::event;
 use crate::perf::{Counters, Request, Sampling};
@@ -109,8 +109,7 @@ impl Capture {
         }
 
         // Tables are built on another thread while the verifier works on this one.
-        let unwind_bytes = (plan.tuning.unwind == Unwind::Auto).then_some(plan.tuning.unwind_bytes);
-        let catalog = Catalog::new(&mut kernel, scopes.hierarchy.clone(), unwind_bytes)?;
+        let catalog = Catalog::new(&mut kernel, scopes.hierarchy.clone(), &plan.tuning)?;
         if let Some(files) = &catalog.files {
             if let Target::Command(program) = &plan.target {
                 // It will most likely use the same C library and loader as this process.

@@ -66,6 +66,10 @@ pub struct Args {
     #[arg(long, value_name = "PERCENT", value_parser = percent, allow_negative_numbers = true)]
     fail_above: Option<f64>,
 
+    /// Which frames of Python and Java stacks to compare
+    #[arg(long, value_enum, value_name = "WHICH", ignore_case = true, default_value = "app")]
+    frames: crate::profile::Frames,
+
     /// The most rows in each table
     #[arg(short = 'n', long, value_name = "ROWS")]
     limit: Option<usize>,
@@ -115,6 +119,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         anyhow::Ok(profile)
     };
     let (base, new) = (read(&args.base)?, read(&args.new)?);
+    let (base, new) = (base.showing(args.frames), new.showing(args.frames));
     let question = Question {
         value: args.value,
         per: args.work.map(Per::Work).or(args.per_second.then_some(Per::Second)).unwrap_or_default(),

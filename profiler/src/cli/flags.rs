@@ -10,6 +10,7 @@ use super::values;
 use crate::capture::{Attribute, Plan, Tuning, Unwind};
 use crate::event::{self, Group};
 use crate::perf::Rate;
+use crate::runtimes::Chosen;
 use crate::scope::cgroup::Hierarchy;
 use crate::scope::{Target, container, process};
 use crate::usage::Usage;
@@ -41,7 +42,7 @@ pub struct TargetArgs {
 
 impl TargetArgs {
     /// The target that the flags give, or else `command`. With `by_position`, `-G` may give cgroups to `groups`.
-    fn target(&self, groups: &mut [Group], by_position: bool, command: &[OsString]) -> Result<Option<Target>> {
+    pub fn target(&self, groups: &mut [Group], by_position: bool, command: &[OsString]) -> Result<Option<Target>> {
         if !self.cgroup.is_empty() {
             let list = self.cgroup.join(",");
             let all = || list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
@@ -145,6 +146,10 @@ pub struct TuningArgs {
     #[arg(long, value_enum, value_name = "HOW", ignore_case = true)]
     pub unwind: Option<Unwind>,
 
+    /// Whose frames to show among the native ones: all, none, or a list of python and java [default: all]
+    #[arg(long, value_name = "LIST", value_parser = Chosen::parse)]
+    pub runtimes: Option<Chosen>,
+
     /// The most kernel memory for unwind tables, taken as it is needed [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub unwind_memory: Option<u64>,
@@ -175,6 +180,7 @@ impl TuningArgs {
     pub fn tuning(&self) -> Tuning {
         Tuning {
             unwind: self.unwind.unwrap_or(Unwind::Auto),
+            runtimes: self.runtimes.unwrap_or(Chosen::ALL),
             unwind_bytes: self.unwind_memory.unwrap_or(256 << 20),
             table_rows: self.table_rows,
             max_stacks: self.max_stacks.unwrap_or(500_000),

@@ -68,5 +68,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return session::dry_run(plan, &args.run);
     }
     let outputs = args.run.outputs.open(Some(DEFAULT_FILE))?;
-    session::capture(plan, &args.run, None)?.report(&outputs)
+    session::capture(plan, &args.run, None)?.report(&outputs, args.run.outputs.frames)
 }

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use crate::formats::file::Destination;
 use crate::formats::{Format, render};
-use crate::profile::Profile;
+use crate::profile::{Frames, Profile};
 use crate::text::printable;
 use crate::usage::Usage;
 use crate::views::View;
@@ -35,6 +35,10 @@ pub struct OutputArgs {
     /// The format, whatever the ending. Without -o it is written to stdout
     #[arg(long, value_enum, ignore_case = true)]
     pub format: Option<Format>,
+
+    /// Which frames of Python and Java stacks to show [default: app in tables, SVG and HTML; all in other formats]
+    #[arg(long, value_enum, value_name = "WHICH", ignore_case = true)]
+    pub frames: Option<Frames>,
 }
 
 /// Places that were found writable, each with its format.

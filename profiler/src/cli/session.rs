@@ -21,7 +21,7 @@ use crate::capture::{Capture, Plan};
 use crate::event_loop::event_loop;
 use crate::formats::{self, Format};
 use crate::naming::{self, Symbolizer};
-use crate::profile::{Event, Profile};
+use crate::profile::{Event, Frames, Profile};
 use crate::scope::{Target, process};
 use crate::text::printable;
 use crate::units;
@@ -111,9 +111,9 @@ impl Ended {
     }
 
     /// Writes the outputs, and a summary to stderr.
-    pub fn report(mut self, outputs: &Outputs) -> Result<ExitCode> {
-        let written = outputs.write(&self.profile, &View { width: saved::table_width(), ..View::default() });
-        let view = View { width: saved::width_of(io::stderr()), ..View::default() };
+    pub fn report(mut self, outputs: &Outputs, frames: Option<Frames>) -> Result<ExitCode> {
+        let written = outputs.write(&self.profile, &View { frames, width: saved::table_width(), ..View::default() });
+        let view = View { frames, width: saved::width_of(io::stderr()), ..View::default() };
         if outputs.uses_stdout() {
             self.show_notes();
         } else {

@@ -9,6 +9,7 @@ use super::flags::{EventArgs, RateArgs, TargetArgs, TuningArgs};
 use super::values;
 use crate::capture::{Capture, Plan};
 use crate::event::{self, Group, Machine};
+use crate::profile::Frames;
 use crate::scope::Target;
 use crate::sources::Source;
 use crate::usage::Usage;
@@ -41,6 +42,10 @@ pub struct Args {
     /// How far back the figures reach
     #[arg(long, value_name = "TIME", value_parser = values::duration, default_value = "5s")]
     window: Duration,
+
+    /// Which frames of Python and Java stacks to show
+    #[arg(long, value_enum, value_name = "WHICH", ignore_case = true, default_value = "app")]
+    frames: Frames,
 
     #[command(flatten)]
     events: EventArgs,
@@ -98,5 +103,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Usage(format!("--window may span at most {MOST_INTERVALS} updates; shorten it, or raise --delay"))
     );
     let plan = plan(&args)?;
-    top::run(plan, args.delay, intervals as usize).map(|()| ExitCode::SUCCESS)
+    top::run(plan, args.delay, intervals as usize, args.frames).map(|()| ExitCode::SUCCESS)
 }

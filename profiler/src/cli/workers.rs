@@ -7,13 +7,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::binaries::{self, summary};
-use crate::runtimes::native;
+use crate::runtimes;
 
 /// Runs the child that the first argument names, if it names one.
 pub fn run_if_asked() -> Option<Result<ExitCode>> {
     let serve = match std::env::args_os().nth(1)?.to_str()? {
         binaries::WORKER_SUBCOMMAND => binaries::run_worker,
-        native::WORKER_SUBCOMMAND => native::run_worker,
+        runtimes::WORKER_SUBCOMMAND => runtimes::run_worker,
         summary::SUBCOMMAND => summary::serve,
         _ => return None,
     };

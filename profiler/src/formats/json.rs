@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -58,6 +59,7 @@ struct StackRow<'a> {
     pid: u32,
     comm: &'a str,
     frames: Vec<&'a str>,
+    kinds: Vec<&'a str>,
     samples: u64,
     #[serde(serialize_with = "as_map")]
     values: Vec<(&'a str, u64)>,
@@ -107,17 +109,23 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
         let path: Box<[u32]> = functions.path(stack).collect();
         (stack.cgroup.clone(), stack.pid, stack.comm.clone(), path, stack.weight_page)
     };
-    let mut rows: Vec<_> = profile.stacks.iter().map(|(stack, sums)| (key(stack), sums)).collect();
-    rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    let rows = rows.chunk_by(|a, b| a.0 == b.0).map(|alike| {
+    // A kind for each function. They are compared only where all else is the same, so they are not kept in the key.
+    let kinds = |stack: &'_ Stack| {
+        let frames = stack.frames.iter().map(|&id| profile.frame(id));
+        frames.flat_map(|frame| repeat_n(frame.kind(), frame.symbols.len().max(1))).collect::<Vec<_>>()
+    };
+    let mut rows: Vec<_> = profile.stacks.iter().map(|(stack, sums)| (key(stack), stack, sums)).collect();
+    rows.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| kinds(a.1).cmp(&kinds(b.1))));
+    let rows = rows.chunk_by(|a, b| a.0 == b.0 && kinds(a.1) == kinds(b.1)).map(|alike| {
         let mut total = Sums::default();
-        alike.iter().for_each(|(_, sums)| total.add(sums));
+        alike.iter().for_each(|(.., sums)| total.add(sums));
         let (cgroup, pid, comm, path, page) = &alike[0].0;
         StackRow {
             cgroup,
             pid: *pid,
             comm,
             frames: path.iter().map(|&function| functions.name(function)).collect(),
+            kinds: kinds(alike[0].1),
             samples: total.samples,
             values: profile.columns.iter().map(|column| &*column.key).zip(total.values).collect(),
             weight_range: page.map(bucket::page_bounds).map(|(low, high)| WeightRange { low, high }),

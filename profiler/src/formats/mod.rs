@@ -14,7 +14,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::profile::Profile;
+use crate::profile::{Frames, Profile};
 use crate::views::{View, page, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -35,6 +35,8 @@ pub enum Format {
 
 /// Writes `profile` to `out`, in many small writes.
 pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Write) -> Result<()> {
+    let is_for_people = matches!(format, Format::Table | Format::Html | Format::Svg);
+    let profile = &profile.showing(view.frames.unwrap_or(if is_for_people { Frames::App } else { Frames::All }));
     match format {
         Format::Table => table::write(profile, view, out),
         Format::Json => json::write(profile, out),

@@ -11,7 +11,7 @@ use profiler_common::tables::TaskName;
 use super::{Names, skid};
 use crate::capture::{Code, Found, RawInterval, Shown, Stacks, Walk};
 use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Symbol};
-use crate::runtimes;
+use crate::runtimes::{self, Description};
 
 /// The longest that naming waits for files to be opened, which a container's file system can hold up.
 const OPEN_WAIT: Duration = Duration::from_secs(2);
@@ -33,13 +33,14 @@ const PLUMBING: [&str; 10] = [
 /// The named frame for each of `stacks.frames`.
 fn name_frames(stacks: &Stacks, symbolizer: &mut impl Names, profile: &mut Profile) -> Vec<FrameId> {
     let mut order: Vec<usize> = (0..stacks.frames.len()).collect();
-    order.sort_unstable_by_key(|&index| (stacks.frames[index].object, stacks.frames[index].position()));
+    let object = |index: usize| (stacks.frames[index].object, stacks.frames[index].kind());
+    order.sort_unstable_by_key(|&index| (object(index), stacks.frames[index].position()));
     let mut ids = vec![FrameId(0); order.len()];
-    for of_object in order.chunk_by(|&a, &b| stacks.frames[a].object == stacks.frames[b].object) {
+    for of_object in order.chunk_by(|&a, &b| object(a) == object(b)) {
         let first = stacks.frames[of_object[0]];
         let positions: Vec<u64> = of_object.iter().map(|&index| stacks.frames[index].position()).collect();
         let frames = if first.kind() == FrameKind::KERNEL {
-            let in_kernel = |name| Frame { place: Place::Kernel, symbols: symbols(name) };
+            let in_kernel = |name| Frame::new(Place::Kernel, symbols(name));
             symbolizer.name_kernel(&positions).into_iter().map(in_kernel).collect()
         } else {
             name_code(
@@ -74,28 +75,33 @@ fn symbols(name: Option<Arc<str>>) -> Vec<Symbol> {
 }
 
 fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut impl Names) -> Vec<Frame> {
-    let in_file = |module: &Arc<Module>, offset, symbols| Frame {
-        place: Place::File { module: module.clone(), offset },
-        symbols,
+    let in_file =
+        |module: &Arc<Module>, offset, symbols| Frame::new(Place::File { module: module.clone(), offset }, symbols);
+    let unknown = || {
+        let place = runtimes::of_kind(kind).and_then(|runtime| Place::of_plain_kind(runtime.name()));
+        vec![Frame::new(place.unwrap_or(Place::Generated), Vec::new()); offsets.len()]
     };
-    let elsewhere = |name| Frame { place: Place::Elsewhere, symbols: symbols(name) };
     match (code.found.get(), code.path.get()) {
         (Some(Found::File(binary)), _) => {
-            let names = symbolizer.name_file(binary, offsets);
-            offsets.iter().zip(names).map(|(&offset, symbols)| in_file(&binary.module, offset, symbols)).collect()
+            let runtime = binary.runtime.get().and_then(|&kind| runtimes::of_kind(kind));
+            let frame = |(&offset, symbols)| {
+                let frame = in_file(&binary.module, offset, symbols);
+                Frame { is_runtime: runtime.is_some_and(|runtime| runtime.is_own(&frame)), ..frame }
+            };
+            offsets.iter().zip(symbolizer.name_file(binary, offsets)).map(frame).collect()
         }
         (Some(Found::Generated(process)), _) => {
-            symbolizer.name_generated(process, offsets).into_iter().map(elsewhere).collect()
+            let names = symbolizer.name_generated(process, offsets);
+            names.into_iter().map(|name| Frame::new(Place::Generated, symbols(name))).collect()
         }
-        (Some(Found::Described(description)), _) => {
-            let name = |position| runtimes::of_kind(kind).map(|runtime| runtime.name_frame(description, position));
-            offsets.iter().map(|&at| Frame { place: Place::Elsewhere, symbols: name(at).unwrap_or_default() }).collect()
-        }
+        (Some(Found::Described(bytes)), _) => runtimes::of_kind(kind)
+            .and_then(|runtime| runtime.name_frames(Description::new(bytes), offsets))
+            .unwrap_or_else(unknown),
         (None, Some(path)) => {
             let module = Arc::new(Module { path: path.to_string_lossy().into(), build_id: None });
             offsets.iter().map(|&offset| in_file(&module, offset, Vec::new())).collect()
         }
-        (None, None) => vec![elsewhere(None); offsets.len()],
+        (None, None) => unknown(),
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Frame {
     pub place: Place,
     /// Outermost first. Empty if no name was found.
     pub symbols: Vec<Symbol>,
+    /// It is code of an interpreter or a virtual machine, not of the application that this runs.
+    pub is_runtime: bool,
 }
 
 /// Where a frame's code lives.
@@ -24,8 +26,36 @@ pub enum Place {
     File { module: Arc<Module>, offset: u64 },
     /// In the kernel. The address is not kept: it would give away the kernel's layout.
     Kernel,
-    /// Generated code, an imported frame, or a marker such as [`Frame::TRUNCATED`].
+    /// In a function that a runtime runs, whether it interprets that or has compiled it.
+    Managed(Language),
+    /// Other machine code that no file backs.
+    Generated,
+    /// An imported frame, or a marker such as [`Frame::TRUNCATED`].
     Elsewhere,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Language {
+    Python,
+    Java,
+}
+
+impl Place {
+    /// Those that [`Frame::kind`] tells all about.
+    const PLAIN: [(Self, &str); 3] = [
+        (Self::Managed(Language::Python), "python"),
+        (Self::Managed(Language::Java), "java"),
+        (Self::Generated, "generated"),
+    ];
+
+    /// Its kind, if there is no more to it than that.
+    pub fn plain_kind(&self) -> Option<&'static str> {
+        Self::PLAIN.into_iter().find(|(place, _)| place == self).map(|(_, kind)| kind)
+    }
+
+    pub fn of_plain_kind(kind: &str) -> Option<Self> {
+        Self::PLAIN.into_iter().find(|&(_, own)| own == kind).map(|(place, _)| place)
+    }
 }
 
 /// An executable or library.
@@ -75,9 +105,22 @@ impl Frame {
     /// What outputs add to the name of a kernel function.
     pub const KERNEL_SUFFIX: &str = "_[k]";
 
+    pub fn new(place: Place, symbols: Vec<Symbol>) -> Self {
+        Self { place, symbols, is_runtime: false }
+    }
+
     /// A frame that is only a name.
     pub fn marker(name: &str) -> Self {
-        Self { place: Place::Elsewhere, symbols: vec![Symbol::named(name)] }
+        Self::new(Place::Elsewhere, vec![Symbol::named(name)])
+    }
+
+    /// `native`, `kernel`, `generated`, `marker`, or the name of its runtime.
+    pub fn kind(&self) -> &'static str {
+        match &self.place {
+            Place::Kernel => "kernel",
+            Place::Elsewhere if self.symbols.iter().all(|symbol| symbol.name.starts_with('[')) => "marker",
+            place => place.plain_kind().unwrap_or("native"),
+        }
     }
 
     /// Whether this is the marker called `name`.
@@ -89,7 +132,7 @@ impl Frame {
     pub fn names(&self) -> impl Iterator<Item = Cow<'_, str>> {
         let placeholder = self.symbols.is_empty().then(|| match &self.place {
             Place::File { module, offset } => Cow::Owned(format!("[{}+{offset:#x}]", module.file_name())),
-            Place::Kernel | Place::Elsewhere => Cow::Borrowed(Self::UNKNOWN),
+            _ => Cow::Borrowed(Self::UNKNOWN),
         });
         let names = self.symbols.iter().map(|symbol| Cow::Borrowed(&*symbol.name)).chain(placeholder);
         names.map(|name| if self.place == Place::Kernel { name + Self::KERNEL_SUFFIX } else { name })

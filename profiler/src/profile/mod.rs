@@ -8,6 +8,7 @@ mod frame;
 mod functions;
 mod histogram;
 mod merge;
+mod shown;
 mod summary;
 #[cfg(test)]
 pub mod testing;
@@ -22,10 +23,11 @@ use serde::{Deserialize, Serialize};
 pub use bounded::BoundedSum;
 pub use event::{Event, Status};
 pub use filter::is_within;
-pub use frame::{Frame, FrameId, Module, Place, Symbol};
+pub use frame::{Frame, FrameId, Language, Module, Place, Symbol};
 pub use functions::Functions;
 pub use histogram::Histogram;
 pub use merge::time_covered;
+pub use shown::Frames;
 pub use summary::{Measure, Ratio};
 
 /// What was measured over one stretch of time.

@@ -109,8 +109,12 @@ fn frame() -> impl Strategy<Value = Frame> {
         file: file.map(Arc::from),
         line,
     });
-    (prop_oneof![file, Just(Place::Kernel), Just(Place::Elsewhere)], collection::vec(symbol, 0..3))
-        .prop_map(|(place, symbols)| Frame { place, symbols })
+    let kind = sample::select(vec!["python", "java", "generated"]).prop_map(|kind| Place::of_plain_kind(kind).unwrap());
+    let place = prop_oneof![file, Just(Place::Kernel), Just(Place::Elsewhere), kind];
+    (place, collection::vec(symbol, 0..3), any::<bool>()).prop_map(|(place, symbols, is_runtime)| Frame {
+        is_runtime: is_runtime && !matches!(place, Place::Managed(_)),
+        ..Frame::new(place, symbols)
+    })
 }
 
 /// A profile whose totals add up.

@@ -38,9 +38,14 @@ pub fn inner_pid(pid: u32) -> Option<u32> {
     status(pid, "NSpid:")
 }
 
+/// When a process began, in clock ticks since the boot.
+pub fn start_ticks(pid: u32) -> Option<u64> {
+    Some(procfs::process::Process::new(pid as i32).ok()?.stat().ok()?.starttime)
+}
+
 /// When a process began, in nanoseconds since 1970.
 pub fn start_ns(pid: u32) -> Option<u64> {
-    let ticks = procfs::process::Process::new(pid as i32).ok()?.stat().ok()?.starttime;
+    let ticks = start_ticks(pid)?;
     // The time of the boot moves whenever the wall clock is set, so it is worked out each time.
     let since_boot = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
     let boot = SystemTime::UNIX_EPOCH.elapsed().ok()?.saturating_sub(since_boot);
@@ -99,11 +104,20 @@ pub fn pidfd(pid: u32) -> Result<OwnedFd> {
 #[derive(Debug, PartialEq)]
 pub struct CodeMapping {
     pub addresses: Range<u64>,
+    /// In the file.
+    pub offset: u64,
     /// The device and the inode, as text.
     pub inode: Vec<u8>,
     /// From the root of the process's mount namespace.
     pub path: PathBuf,
     pub is_deleted: bool,
+}
+
+impl CodeMapping {
+    /// What turns an offset in the file into an address.
+    pub fn bias(&self) -> u64 {
+        self.addresses.start.wrapping_sub(self.offset)
+    }
 }
 
 /// The executable mappings of files in a process. Only the first 16 MiB of `/proc/PID/maps` are read.
@@ -119,14 +133,15 @@ pub fn code_mappings(pid: u32) -> Vec<CodeMapping> {
 /// works on text would reject the whole file for one such path, so this works on bytes.
 fn code_mapping(line: &[u8]) -> Option<CodeMapping> {
     let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
-    let [range, [_, _, b'x', _], _, device, inode, path] = fields[..] else { return None };
+    let [range, [_, _, b'x', _], offset, device, inode, path] = fields[..] else { return None };
     let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
     let path = path.trim_ascii_start();
     let (path, is_deleted) = path.strip_suffix(b" (deleted)").map_or((path, false), |path| (path, true));
     let path = Path::new(OsStr::from_bytes(path));
     let addresses = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+    let offset = u64::from_str_radix(str::from_utf8(offset).ok()?, 16).ok()?;
     let inode = [device, inode].join(&b' ');
-    path.is_absolute().then(|| CodeMapping { addresses, inode, path: path.into(), is_deleted })
+    path.is_absolute().then(|| CodeMapping { addresses, offset, inode, path: path.into(), is_deleted })
 }
 
 /// The file that running `program` would execute.

@@ -9,7 +9,7 @@ pub mod top;
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 
-use crate::profile::{Measure, Profile};
+use crate::profile::{Frames, Measure, Profile};
 
 /// What a table ranks, and what a flame graph is split by at its root.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -20,12 +20,14 @@ pub enum By {
     Cgroup,
 }
 
-/// How to show a profile. JSON and pprof hold all of it, whatever the view.
+/// How to show a profile. JSON and pprof heed only `frames`.
 #[derive(Clone, Debug)]
 pub struct View {
     pub by: By,
     /// The key of the column to rank and size by, instead of the first.
     pub value: Option<String>,
+    /// Instead of each format's own choice.
+    pub frames: Option<Frames>,
     /// The most rows in a table, instead of each table's own default.
     pub limit: Option<usize>,
     /// Names in tables are shortened to fit this many columns.
@@ -34,7 +36,7 @@ pub struct View {
 
 impl Default for View {
     fn default() -> Self {
-        Self { by: By::default(), value: None, limit: None, width: 100 }
+        Self { by: By::default(), value: None, frames: None, limit: None, width: 100 }
     }
 }
 

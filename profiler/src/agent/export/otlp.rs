@@ -13,7 +13,7 @@ use prost::Message;
 use super::otlp_proto as proto;
 use super::receiver::Receiver;
 use super::{Failure, Payload, Rows, Sink, host_name, random_id, series, service_name, type_name};
-use crate::profile::{Frame, Place, Profile, Stack, sum};
+use crate::profile::{Frame, Language, Place, Profile, Stack, sum};
 
 pub const PATH: &str = "/v1development/profiles";
 
@@ -76,10 +76,14 @@ impl Tables {
             location.mapping = self.mappings.index(proto::Mapping { limit: i64::MAX as u64, file, attributes });
             location.address = *offset;
         }
-        if frame.place != Place::Elsewhere {
-            let kind = if frame.place == Place::Kernel { "kernel" } else { "native" };
-            location.attributes.push(self.attribute("profile.frame.type", text(kind)));
-        }
+        let frame_type = match frame.place {
+            Place::File { .. } => Some("native"),
+            Place::Kernel => Some("kernel"),
+            Place::Managed(Language::Python) => Some("cpython"),
+            Place::Managed(Language::Java) => Some("jvm"),
+            Place::Generated | Place::Elsewhere => None,
+        };
+        location.attributes.extend(frame_type.map(|name| self.attribute("profile.frame.type", text(name))));
         for (index, name) in frame.names().enumerate() {
             let symbol = frame.symbols.get(index);
             let file = self.strings.index(symbol.and_then(|symbol| symbol.file.as_deref()).unwrap_or_default().into());

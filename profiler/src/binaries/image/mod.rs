@@ -22,8 +22,9 @@ use profiler_common::probe::Site;
 use serde::{Deserialize, Serialize};
 
 use self::dwarf::Dwarf;
+pub use self::eh_frame::Frames as CallFrames;
 use self::layout::Layout;
-use self::part::Part;
+pub use self::part::{Part, RawSymbol};
 use self::table::Table;
 use crate::profile::Symbol;
 

@@ -97,12 +97,12 @@ fn frame(text: &str) -> Frame {
         let (path, digits) = text.strip_prefix('[')?.strip_suffix(']')?.rsplit_once("+0x")?;
         let offset = u64::from_str_radix(digits, 16).ok()?;
         let module = Arc::new(Module { path: path.into(), build_id: None });
-        Some(Frame { place: Place::File { module, offset }, symbols: Vec::new() })
+        Some(Frame::new(Place::File { module, offset }, Vec::new()))
     };
     in_file().filter(|frame| frame.names().eq([text])).unwrap_or_else(|| {
         let kernel = text.strip_suffix(Frame::KERNEL_SUFFIX).map(|name| (Place::Kernel, name));
         let (place, name) = kernel.unwrap_or((Place::Elsewhere, text));
-        Frame { place, symbols: (name != Frame::UNKNOWN).then(|| Symbol::named(name)).into_iter().collect() }
+        Frame::new(place, (name != Frame::UNKNOWN).then(|| Symbol::named(name)).into_iter().collect())
     })
 }
 

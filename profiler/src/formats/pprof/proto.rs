@@ -125,6 +125,11 @@ pub struct Location {
     /// tools show the same text as we do.
     #[prost(bool, tag = "1000")]
     pub unnamed: bool,
+    /// Our additions: the kind of a frame that is in no mapping, such as `python`, and whether it is a runtime's own code.
+    #[prost(string, tag = "1001")]
+    pub kind: String,
+    #[prost(bool, tag = "1002")]
+    pub is_runtime: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

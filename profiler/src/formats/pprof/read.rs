@@ -214,7 +214,7 @@ impl Reader<'_> {
                     self.charge(module.path.len() + module.build_id.as_ref().map_or(0, String::len))?;
                     Place::File { module: module.clone(), offset: location.address.wrapping_add(*address_to_offset) }
                 }
-                _ => Place::Elsewhere,
+                _ => Place::of_plain_kind(&location.kind).unwrap_or(Place::Elsewhere),
             };
             let mut symbols = Vec::new();
             for line in location.lines.iter().rev().filter(|line| !location.unnamed && line.function != 0) {
@@ -228,7 +228,7 @@ impl Reader<'_> {
             }
             // Reports will keep a self and a total value for each function and column, so charge for those too.
             self.charge(symbols.len().max(1) * self.types * size_of::<[u64; 2]>())?;
-            frames.insert(location.id, self.profile.intern(Frame { place, symbols }));
+            frames.insert(location.id, self.profile.intern(Frame { place, symbols, is_runtime: location.is_runtime }));
         }
         Ok(frames)
     }

@@ -44,7 +44,7 @@ impl<'a> Tables<'a> {
         let (path, build_id, address) = match place {
             Place::File { module, offset } => (&*module.path, module.build_id.as_deref(), *offset),
             Place::Kernel => (proto::KERNEL, None, 0),
-            Place::Elsewhere => return (0, 0),
+            _ => return (0, 0),
         };
         let key = (self.string(path), self.string(build_id.unwrap_or_default()));
         let entry = self.mappings.entry(key);
@@ -65,7 +65,8 @@ impl<'a> Tables<'a> {
             lines.push(proto::Line { function, line: symbol.and_then(|symbol| symbol.line).unwrap_or(0).into() });
         }
         lines.reverse();
-        proto::Location { id, mapping, address, lines, unnamed: frame.symbols.is_empty() }
+        let (kind, is_runtime) = (frame.place.plain_kind().unwrap_or_default().into(), frame.is_runtime);
+        proto::Location { id, mapping, address, lines, unnamed: frame.symbols.is_empty(), kind, is_runtime }
     }
 
     fn labels(&mut self, profile: &'a Profile, stack: &'a Stack) -> Vec<proto::Label> {

@@ -81,7 +81,7 @@ fn names_a_saved_profile_from_a_debug_file_alone() {
         let folder = split(&format!("-Wl,--build-id {flags}"));
         folder.sh("mkdir -p store/deep; cp app store/stripped; mv split store/deep/any-name");
         let place = Place::File { module: folder.binary("app").module.clone(), offset: folder.offset("hidden") };
-        let unnamed = Frame { place, symbols: vec![] };
+        let unnamed = Frame::new(place, vec![]);
         let named = Frame {
             symbols: Symbolizer::default().name_file(&folder.binary("full"), &[folder.offset("hidden")]).remove(0),
             ..unnamed.clone()

@@ -1,14 +1,12 @@
 //! The runtime of `tests/workloads/toy_vm.c`, which shows how one is added.
 
-use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSection, ObjectSymbol};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::runtimes::example::Layout;
-use zerocopy::transmute;
 
-use super::Runtime;
+use super::{Build, Description, Runtime, symbols};
+use crate::binaries::image::Part;
 use crate::binaries::text;
-use crate::profile::Symbol;
+use crate::profile::{Frame, Place, Symbol};
 
 pub struct ToyVm;
 
@@ -21,22 +19,20 @@ impl Runtime for ToyVm {
         FrameKind::EXAMPLE
     }
 
-    fn recognise(&self, file: &[u8]) -> Option<Vec<u64>> {
-        let elf = ElfFile64::<Endianness>::parse(file).ok()?;
-        let (interpreter, innermost) = (elf.symbol_by_name("toy_interpret")?, elf.symbol_by_name("toy_innermost")?);
-        let code = elf.section_by_index(interpreter.section_index()?).ok()?;
-        let code_offset = code.file_range()?.0;
-        let position = |address: u64| address.wrapping_sub(code.address()).wrapping_add(code_offset);
-        let words: [u64; 3] = transmute!(Layout {
-            interpreter_start: position(interpreter.address()),
-            interpreter_end: position(interpreter.address().wrapping_add(interpreter.size())),
-            innermost_call: position(innermost.address()),
-        });
-        Some(words.into())
+    fn recognise(&self, file: &Part) -> Option<Build> {
+        let [interpreter, innermost] = symbols::defined(file, ["toy_interpret", "toy_innermost"], |_| true);
+        let (interpreter, innermost) = (interpreter?, innermost?);
+        let layout = Layout {
+            interpreter_start: symbols::position(file, interpreter.address),
+            interpreter_end: symbols::position(file, interpreter.address.wrapping_add(interpreter.size)),
+            innermost_call: symbols::position(file, innermost.address),
+        };
+        Some(Build::new("the toy VM".into(), Ok(layout)))
     }
 
-    fn name_frame(&self, description: &[u8], line: u64) -> Vec<Symbol> {
-        let name = text(description.split(|&byte| byte == 0).next().unwrap_or_default());
-        vec![Symbol { name: name.into(), file: None, line: line.try_into().ok() }]
+    fn name_frames(&self, mut description: Description, lines: &[u64]) -> Option<Vec<Frame>> {
+        let name = text(description.bytes()?.split(|&byte| byte == 0).next()?);
+        let symbol = |&line: &u64| Symbol { name: name.as_str().into(), file: None, line: line.try_into().ok() };
+        Some(lines.iter().map(|line| Frame::new(Place::Generated, vec![symbol(line)])).collect())
     }
 }

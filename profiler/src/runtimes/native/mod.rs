@@ -3,8 +3,7 @@
 mod rules;
 mod space;
 mod store;
-mod table;
-mod worker;
+pub(super) mod table;
 
 pub use store::Store;
-pub use worker::{SUBCOMMAND as WORKER_SUBCOMMAND, serve as run_worker};
+pub(super) use table::is_of_this_machine;

@@ -12,10 +12,10 @@ use profiler_common::tables::{TABLES, TablePlace};
 
 use super::space::{Run, Space};
 use super::table::Table;
-use super::worker::{Parsed, Worker};
 use crate::binaries::Binary;
 use crate::bpf::{Arenas, Kernel};
-use crate::runtimes::Layouts;
+use crate::runtimes::worker::{Parsed, Worker};
+use crate::runtimes::{Chosen, Layouts, Loaded};
 
 struct Entry {
     /// `None` for a file whose table could not be had.
@@ -34,8 +34,8 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(kernel: &mut Kernel, bytes: u64) -> Result<Self> {
-        let (arenas, layouts) = (Arenas::new(&kernel.object)?, Layouts::new(kernel)?);
+    pub fn new(kernel: &mut Kernel, bytes: u64, runtimes: Chosen) -> Result<Self> {
+        let (arenas, layouts) = (Arenas::new(&kernel.object)?, Layouts::new(kernel, runtimes)?);
         Ok(Self { arenas, space: Space::new(bytes), layouts, worker: Worker::default(), entries: IndexMap::new() })
     }
 
@@ -50,7 +50,7 @@ impl Store {
 
     /// Makes sure that the kernel side has the table of the file it knows as `id`, or knows to do without. A
     /// trouble that leaves the table usable goes to `note`.
-    pub fn load(&mut self, id: ObjectId, binary: Option<&Arc<Binary>>, note: impl FnOnce(String)) -> Result<()> {
+    pub fn load(&mut self, id: ObjectId, binary: Option<&Arc<Binary>>, note: &impl Fn(String)) -> Result<()> {
         if self.entries.len() >= TABLES as usize {
             self.evict(|_, evicted| (evicted >= 64).then_some(()))?.context("too many files have tables")?;
         }
@@ -58,6 +58,7 @@ impl Store {
             (None, Some(binary)) => self.build(id, binary, note).map(Some),
             (run, _) => Ok(run),
         };
+        binary.into_iter().for_each(|binary| self.layouts.meet_file(id, binary));
         let run = *built.as_ref().unwrap_or(&None);
         self.entries.insert(id, Entry { run, binary: binary.map(Arc::downgrade).unwrap_or_default() });
         if run.is_none() {
@@ -66,18 +67,21 @@ impl Store {
         built.map(drop)
     }
 
+    /// See [`Layouts::meet_process`].
+    pub fn meet_process(&mut self, pid: u32, library: Option<Loaded>, note: &impl Fn(String)) {
+        self.layouts.meet_process(pid, library, &mut self.worker, note);
+    }
+
     /// Ends the child that builds tables if it has been idle for a while. Gives how soon to call this again.
     pub fn end_idle_worker(&mut self) -> Duration {
         self.worker.end_if_idle()
     }
 
-    fn build(&mut self, id: ObjectId, binary: &Arc<Binary>, note: impl FnOnce(String)) -> Result<Run> {
+    fn build(&mut self, id: ObjectId, binary: &Arc<Binary>, note: &impl Fn(String)) -> Result<Run> {
         let started = Instant::now();
         let Parsed { table, runtime } = self.worker.build(binary.file())?;
         // This comes first, so that no walk gets through the file without the runtime's frames.
-        if let Some(Err(error)) = runtime.map(|runtime| self.layouts.add(id, binary, &runtime)) {
-            note(format!("{} shows only its native frames: {error:#}", binary.module.path));
-        }
+        runtime.into_iter().for_each(|runtime| self.layouts.add_file(id, binary, runtime, note));
         let Table { rows, words } = table?;
         let run =
             self.find_room(words.len() as u32)?.context("there is no room for its table; raise --unwind-memory")?;

@@ -20,6 +20,10 @@ pub const MOST_RULES: usize = 1 << 20;
 const ARCH: Arch = if cfg!(target_arch = "x86_64") { Arch::X86_64 } else { Arch::Arm64 };
 const MACHINE: u16 = if cfg!(target_arch = "x86_64") { object::elf::EM_X86_64 } else { object::elf::EM_AARCH64 };
 
+pub fn is_of_this_machine(headers: &Headers) -> bool {
+    headers.is_64 && headers.machine == MACHINE
+}
+
 /// A table as the kernel side searches it. `words` holds the rows, and then the rules.
 ///
 /// A row has a file offset in its upper half. Its lower half is the index of the rule that holds from that offset up to
@@ -42,7 +46,7 @@ impl Table {
     /// The table of `file`. Without call frame information for this machine, it says to guess everywhere.
     pub fn build(file: &File) -> Result<Self> {
         let guess = || Ok(Self { rows: 1, words: vec![0, Rule::GUESS.0] });
-        let Some(headers) = Headers::read(file).filter(|headers| headers.is_64 && headers.machine == MACHINE) else {
+        let Some(headers) = Headers::read(file).filter(is_of_this_machine) else {
             return guess();
         };
         let Some(addresses) = find_eh_frame(file, &headers) else { return guess() };

@@ -51,7 +51,7 @@ fn shares_of_what_is_missing() {
     profile.add_row("/", Frame::TABLE_FULL, 20, &[20]);
     profile.add_row("/", Frame::UNSAMPLED, 0, &[99]);
     let mut nameless = profile.stacks.keys()[0].clone();
-    nameless.frames = [profile.intern(Frame { place: Place::Kernel, symbols: Vec::new() })].into();
+    nameless.frames = [profile.intern(Frame::new(Place::Kernel, Vec::new()))].into();
     profile.add_stack(nameless, 10, &[10]);
     profile.samples.kept -= 20;
     profile.samples.dropped.insert("table full".into(), 20);

@@ -24,6 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::capture::Plan;
 use crate::event_loop::event_loop;
+use crate::profile::Frames;
 use crate::text::printable;
 use screen::{Screen, Stop};
 pub use sheet::is_cpu_time;
@@ -31,20 +32,20 @@ use state::{Action, State};
 use window::Window;
 
 /// Shows `plan`'s capture until the user or a signal ends it. The figures cover the last `intervals` times `delay`.
-pub fn run(plan: Plan, delay: Duration, intervals: usize) -> Result<()> {
+pub fn run(plan: Plan, delay: Duration, intervals: usize, frames: Frames) -> Result<()> {
     screen::check()?;
     if io::stderr().is_terminal() {
         log::set_max_level(log::LevelFilter::Off);
     }
     let mut saved = Vec::new();
-    let ended = event_loop()?.block_on(show(plan, delay, intervals, &mut saved));
+    let ended = event_loop()?.block_on(show(plan, delay, intervals, frames, &mut saved));
     for path in saved {
         let _ = writeln!(io::stderr(), "Wrote {}", printable(&path.to_string_lossy()));
     }
     ended
 }
 
-async fn show(plan: Plan, delay: Duration, intervals: usize, saved: &mut Vec<PathBuf>) -> Result<()> {
+async fn show(plan: Plan, delay: Duration, intervals: usize, frames: Frames, saved: &mut Vec<PathBuf>) -> Result<()> {
     let on = |number| signal(SignalKind::from_raw(number));
     let (mut interrupt, mut quit) = (on(libc::SIGINT)?, on(libc::SIGQUIT)?);
     let (mut terminate, mut hangup) = (on(libc::SIGTERM)?, on(libc::SIGHUP)?);
@@ -52,6 +53,7 @@ async fn show(plan: Plan, delay: Duration, intervals: usize, saved: &mut Vec<Pat
 
     let sources = plan.latency.iter().map(|source| source.key.clone()).collect();
     let mut state = State::new(Window::new(intervals, plan.tuning.max_stacks), sources);
+    state.frames = frames;
     let coloured = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut screen = Screen::new()?;
     let mut keys = screen::keys()?;

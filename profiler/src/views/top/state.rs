@@ -5,7 +5,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::sheet::{Sheet, trust};
 use super::table::Table;
 use super::window::Window;
-use crate::profile::Profile;
+use crate::profile::{Frames, Profile};
 use crate::views::table::losses;
 
 const MOST_NOTES: usize = 100;
@@ -37,6 +37,7 @@ pub enum Page {
 #[derive(Default)]
 pub struct State {
     window: Window,
+    pub frames: Frames,
     /// The window's sums by cgroup.
     pub outline: Profile,
     pub trust: [String; 4],
@@ -89,7 +90,7 @@ impl State {
         if let Some(opened) = &mut self.opened {
             let profile = self.window.profile(Some(&opened.path));
             opened.trust = trust(&profile);
-            opened.functions.update(Sheet::functions(&profile));
+            opened.functions.update(Sheet::functions(&profile.showing(self.frames)));
         }
     }
 

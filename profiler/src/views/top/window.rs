@@ -62,20 +62,10 @@ impl Window {
 
 /// `whole` with each stack cut down to what says how far to trust it: a marker at its root, and a leaf with no name.
 fn outline(whole: &Profile) -> Profile {
-    let mut outline = Profile {
-        start_ns: whole.start_ns,
-        duration_ns: whole.duration_ns,
-        target: whole.target,
-        events: whole.events.clone(),
-        notes: whole.notes.clone(),
-        samples: whole.samples.clone(),
-        columns: whole.columns.clone(),
-        cgroups: whole.cgroups.clone(),
-        ..Profile::default()
-    };
+    let mut outline = whole.without_stacks();
     let markers =
         [Frame::TRUNCATED, Frame::TABLE_FULL, Frame::UNSAMPLED].map(|name| (name, outline.intern(Frame::marker(name))));
-    let nameless = outline.intern(Frame { place: Place::Elsewhere, symbols: Vec::new() });
+    let nameless = outline.intern(Frame::new(Place::Elsewhere, Vec::new()));
     let comm = std::sync::Arc::<str>::default();
     for (stack, sums) in &whole.stacks {
         let root =

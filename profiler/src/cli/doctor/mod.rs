@@ -2,6 +2,8 @@
 //!
 //! Features are tried, never inferred from a version. It counts and samples no process but itself.
 
+mod processes;
+
 use std::fs::{self, File};
 use std::hint::black_box;
 use std::io::{self, BufRead, BufReader, Write};
@@ -14,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde::Serialize;
 
-use super::flags::TuningArgs;
+use super::flags::{TargetArgs, TuningArgs};
 use super::list::Style;
 use crate::capture::{Capture, Plan, Tuning, Unwind};
 use crate::event::{self, Machine};
@@ -25,11 +27,15 @@ use crate::text::printable;
 
 /// Check the kernel, your rights, cgroups, limits and the PMU, and say how to fix what is wrong
 ///
-/// Exits with 1 if profiling cannot work at all. A warning means that some feature is missing.
+/// Exits with 1 if profiling cannot work at all. A warning means that some feature is missing. With a target, it also says
+/// which runtime each of its processes has, and what their stacks will show.
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "table")]
     format: Style,
+
+    #[command(flatten)]
+    target: TargetArgs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -70,6 +76,7 @@ const GET_RIGHTS: &str =
     "run as root, or with CAP_BPF and CAP_PERFMON; in a container, seccomp must allow the call too";
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let processes = args.target.target(&mut [], false, &[])?.as_ref().map(processes::examine).transpose()?;
     let machine = Machine::host();
     let checks = [
         ("rights", rights(rustix::thread::capabilities(None)?.effective)),
@@ -89,11 +96,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let mut out = io::stdout().lock();
     if args.format == Style::Json {
-        writeln!(out, "{:#}", serde_json::json!({"version": 1, "checks": checks}))?;
+        let mut document = serde_json::json!({"version": 1, "checks": checks});
+        processes.iter().for_each(|processes| document["processes"] = serde_json::json!(processes));
+        writeln!(out, "{document:#}")?;
     } else {
-        for Check { name, finding: Finding { status, detail, fix } } in &checks {
+        let of_processes = processes.iter().flatten().map(|it| (format!("pid {}", it.pid), &it.finding));
+        for (name, Finding { status, detail, fix }) in
+            checks.iter().map(|it| (it.name.into(), &it.finding)).chain(of_processes)
+        {
             writeln!(out, "{:8} {name:13} {}", format!("{status:?}").to_lowercase(), printable(detail))?;
             fix.iter().try_for_each(|fix| writeln!(out, "{:22} fix: {}", "", printable(fix)))?;
+        }
+        if processes.is_some_and(|processes| processes.is_empty()) {
+            writeln!(out, "The target has no processes.")?;
         }
     }
     Ok(ExitCode::from(u8::from(checks.iter().any(|check| check.finding.status == Verdict::Failure))))

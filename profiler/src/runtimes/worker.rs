@@ -1,4 +1,4 @@
-//! The confined child that turns `.eh_frame` into tables and recognises runtimes, and its parent's side.
+//! The confined child that turns `.eh_frame` into tables and finds the layouts of runtimes, and its parent's side.
 //!
 //! It is another process than the one that finds names, so a table never waits for names. A file could take it over, so
 //! the parent checks the size of an answer before reading it, and its shape before the kernel side gets it.
@@ -10,12 +10,14 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use profiler_common::runtimes::FrameKind;
 use serde::{Deserialize, Serialize};
 
-use super::table::{MOST_ROWS, MOST_RULES, Table};
+use super::native::table::{MOST_ROWS, MOST_RULES, Table};
+use super::{ALL, Build, Memory};
+use crate::binaries::image::Part;
 use crate::binaries::text;
 use crate::binaries::worker::{Confined, Failure, confine, wire};
-use crate::runtimes::{self, Recognised};
 
 /// The hidden subcommand that runs [`serve`].
 pub const SUBCOMMAND: &str = "unwind-worker";
@@ -23,6 +25,26 @@ pub const SUBCOMMAND: &str = "unwind-worker";
 const MOST_TIME: Duration = Duration::from_secs(30);
 /// The child keeps nothing between files and starts in milliseconds, so it stays only for a burst of new files.
 const IDLE: Duration = Duration::from_secs(3);
+
+/// Each comes with an open file.
+#[derive(Serialize, Deserialize)]
+enum Request {
+    TableAndRuntime,
+    Runtime,
+    /// The file is a process's memory.
+    Process {
+        kind: u8,
+        layout: Vec<u64>,
+        bias: u64,
+    },
+}
+
+/// The runtime that a file holds.
+#[derive(Serialize, Deserialize)]
+pub struct Recognised {
+    pub kind: u8,
+    pub build: Build,
+}
 
 /// What the child finds in a file.
 pub struct Parsed {
@@ -37,16 +59,30 @@ struct Counts {
     rules: u32,
 }
 
-/// Runs the child. Each request is a file and nothing else.
+/// Runs the child.
 pub fn serve() -> Result<()> {
     let socket = confine(c"profiler-unwind")?;
     // The parent ends it long before that.
-    while let Ok(((), mut files)) = wire::receive(&socket, Instant::now() + Duration::from_hours(1)) {
+    while let Ok((request, mut files)) = wire::receive(&socket, Instant::now() + Duration::from_hours(1)) {
         let file = File::from(files.pop().context("no file was sent")?);
-        answer(&socket, Table::build(&file))?;
-        wire::send(&socket, &runtimes::recognise(&file), &[])?;
+        match request {
+            Request::TableAndRuntime => {
+                answer(&socket, Table::build(&file))?;
+                wire::send(&socket, &recognise(&file), &[])?;
+            }
+            Request::Runtime => wire::send(&socket, &recognise(&file), &[])?,
+            Request::Process { kind, layout, bias } => {
+                let runtime = super::of_kind(FrameKind(kind)).context("there is no such runtime")?;
+                wire::send(&socket, &runtime.read_process(&layout, bias, &Memory::new(file)), &[])?;
+            }
+        }
     }
     Ok(())
+}
+
+fn recognise(file: &File) -> Option<Recognised> {
+    let file = Part::map(file).ok()?;
+    ALL.iter().find_map(|runtime| Some(Recognised { kind: runtime.kind().0, build: runtime.recognise(&file)? }))
 }
 
 fn answer(socket: &UnixStream, table: Result<Table>) -> io::Result<()> {
@@ -89,16 +125,37 @@ impl Worker {
     }
 
     pub fn build(&mut self, file: &File) -> Result<Parsed> {
+        self.ask(&Request::TableAndRuntime, file, |socket, deadline| {
+            let table = receive(socket, deadline)?.map_err(|reason| anyhow!(reason));
+            Ok(Parsed { table, runtime: wire::receive(socket, deadline)?.0 })
+        })
+    }
+
+    pub fn recognise(&mut self, file: &File) -> Result<Option<Recognised>> {
+        self.ask(&Request::Runtime, file, |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
+    }
+
+    /// Has the child run [`super::Runtime::read_process`].
+    pub fn read_process(&mut self, pid: u32, kind: FrameKind, layout: &[u64], bias: u64) -> Result<Option<Build>> {
+        let memory = File::open(format!("/proc/{pid}/mem")).context("reading its tables needs CAP_SYS_PTRACE")?;
+        let request = Request::Process { kind: kind.0, layout: layout.into(), bias };
+        self.ask(&request, &memory, |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
+    }
+
+    fn ask<T>(
+        &mut self,
+        request: &Request,
+        file: &File,
+        receive: impl Fn(&UnixStream, Instant) -> io::Result<T>,
+    ) -> Result<T> {
         loop {
             let is_fresh = self.child.is_none();
             let child = self.child.take().map_or_else(|| Confined::spawn(SUBCOMMAND), Ok)?.ready()?;
-            let sent = wire::send(&child.socket, &(), &[file.as_fd()]);
-            let deadline = Instant::now() + self.most_time;
-            let table = sent.and_then(|()| receive(&child.socket, deadline));
-            match table.and_then(|table| Ok((table, wire::receive(&child.socket, deadline)?.0))) {
-                Ok((table, runtime)) => {
+            let sent = wire::send(&child.socket, request, &[file.as_fd()]);
+            match sent.and_then(|()| receive(&child.socket, Instant::now() + self.most_time)) {
+                Ok(answer) => {
                     (self.child, self.last_used) = (Some(child), Instant::now());
-                    return Ok(Parsed { table: table.map_err(|reason| anyhow!(reason)), runtime });
+                    return Ok(answer);
                 }
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Failure::Slow(self.most_time))?,
                 // An earlier file may be to blame, so this one gets a child of its own.

@@ -1,0 +1,108 @@
+//! The step for HotSpot, whose frames lie on the native stack.
+//!
+//! Every frame becomes methods and bytecode indices, whichever compiler made its code. So a stack has the same frames in
+//! every process, and before and after a method is compiled again.
+
+mod blob;
+mod compiled;
+mod continuation;
+mod guess;
+mod interpreted;
+mod method;
+mod scopes;
+
+use profiler_common::runtimes::FrameKind;
+use profiler_common::runtimes::java::Layout;
+use profiler_common::unwind::{Registers, origin, unsigned};
+
+use super::scratch::Scratch;
+use super::window::Window;
+use super::workspace::Workspace;
+use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
+use crate::kernel::arch::ARCH;
+use crate::kernel::sys;
+
+const JAVA: FrameKind = FrameKind::JAVA;
+
+/// What the step for one frame gives if the registers describe no valid frame. Otherwise it gives what a step does.
+const INVALID: u64 = STOP;
+
+/// Values of [`State::expected`]: what is known of the next frame's address.
+mod expected {
+    pub const ANYTHING: u64 = 0;
+    /// It was guessed, so it must follow a call.
+    pub const CALL: u64 = 1;
+    /// A Java method returns to it, so compiled code has debug data for exactly this address.
+    pub const JAVA_CALL: u64 = 2;
+}
+
+#[repr(C)]
+pub struct State {
+    layout: Layout,
+    expected: u64,
+    guess: guess::Guess,
+    chunk: continuation::Chunk,
+    blob: blob::Blob,
+    method: method::Method,
+    scopes: scopes::Scopes,
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn step_java(scratch: *mut Scratch, window: *mut Window, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(window), Some(workspace)) =
+        (unsafe { (scratch.as_mut(), window.as_mut(), workspace.as_mut()) })
+    else {
+        return STOP;
+    };
+    if workspace.begin(scratch, JAVA) {
+        begin(scratch, workspace);
+    }
+    let (layout, pc) = (&workspace.states.java.layout, scratch.registers.pc);
+    let outcome = if layout.interpreter.holds(pc) {
+        interpreted::take_interpreted_frame(scratch, window, workspace)
+    } else if layout.heap_of(pc).is_some() {
+        compiled::take_compiled_frame(scratch, window, workspace)
+    } else if workspace.states.java.expected == expected::ANYTHING {
+        return NATIVE;
+    } else {
+        INVALID
+    };
+    if outcome == INVALID {
+        return guess::guess_again(scratch, window, workspace);
+    }
+    workspace.states.java.guess.confirm(outcome == GO_ON);
+    outcome
+}
+
+#[inline(always)]
+fn begin(scratch: &mut Scratch, workspace: &mut Workspace) {
+    let state = &mut workspace.states.java;
+    scratch.turns.done_with_file(JAVA);
+    (state.expected, state.chunk.end) = (expected::ANYTHING, 0);
+    state.guess.confirm(true);
+    match runtime::layout_of_process() {
+        // Userspace gives a layout of another kind to a process whose tables it cannot read, so as not to be asked again.
+        Some(layout) => sys::copy(&mut state.layout, &layout.words),
+        None => {
+            runtime::ask_for_layout(workspace.process);
+            state.layout.heaps.iter_mut().for_each(|heap| sys::store(&mut heap.code.len, 0));
+            state.layout.interpreter.len = 0;
+        }
+    }
+}
+
+/// Moves the registers to the caller, whose stack pointer is `sp`. The frame pointer is saved at `record`, and the return
+/// address after it.
+#[inline(always)]
+fn leave(scratch: &mut Scratch, window: &mut Window, state: &mut State, record: u64, sp: u64) -> Option<u64> {
+    let (mut fp, pc) = (window.read(record)?, window.read(record.wrapping_add(8))?);
+    // A frame in the Java heap can be moved, so it counts in words from where it is.
+    if state.chunk.end != 0 {
+        fp = record.wrapping_add(fp << 3);
+    }
+    scratch.registers = Registers { pc: unsigned(ARCH, pc), sp, fp, lr: 0, origin: origin::TABLE };
+    state.expected = expected::JAVA_CALL;
+    Some(AGAIN)
+}

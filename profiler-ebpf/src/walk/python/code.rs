@@ -1,0 +1,174 @@
+//! From a code object to its id.
+
+use profiler_common::frame::ObjectId;
+use profiler_common::runtimes::LONGEST_TEXT;
+
+use super::PYTHON;
+use crate::walk::objects;
+use crate::walk::workspace::cache::Key;
+use crate::walk::workspace::{Workspace, hash_text};
+
+/// In place of an id. It is a code object whose names cannot be read; it is no code object; or it is a trampoline that
+/// Python's own tracebacks leave out.
+const UNNAMED: u64 = ObjectId::NONE.0;
+pub const INVALID: u64 = 1;
+pub const HIDDEN: u64 = 2;
+
+/// Bits of `tp_flags`.
+const IS_BYTES: u64 = 1 << 27;
+const IS_STR: u64 = 1 << 28;
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn identify_python_code(workspace: *mut Workspace, code: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
+    let id = identify(workspace, code).unwrap_or(INVALID);
+    workspace.meet(code, id, 0);
+    id
+}
+
+#[inline(always)]
+fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
+    workspace.spend(1)?;
+    let super::State { layout, code, .. } = &mut workspace.states.python;
+    code.fill(address, layout.code_bytes.into())?;
+    let (name, file, first_line) =
+        (code.u64(layout.code_name), code.u64(layout.code_file), code.u32(layout.code_first_line));
+    if first_line == 0 && name == file && name != 0 {
+        return Some(HIDDEN);
+    }
+    let version = if layout.code_version == 0 { 0 } else { code.u32(layout.code_version) };
+    let members = name ^ file.rotate_left(16) ^ code.u64(layout.code_lines).rotate_left(32);
+    let mut key = Key::new(workspace.process ^ code.u64(layout.object_type), address)
+        .guarded_by(members)
+        .guarded_by(version << 32 | first_line);
+    // Code that is made and dropped in a loop gets the same addresses each time, and so do its strings. Before 3.12 gave
+    // each code object a version, only their content tells.
+    if version == 0 {
+        key = key.guarded_by(hash_of(workspace, name)).guarded_by(hash_of(workspace, file));
+    }
+    let known = key.get().filter(|&id| objects::is_known(ObjectId(id)));
+    Some(known.unwrap_or_else(|| describe_python_code(workspace, key.0)))
+}
+
+#[inline(always)]
+fn hash_of(workspace: &mut Workspace, string: u64) -> u64 {
+    // The address is changed so that a corrupt frame cannot take a string for a code object that was met.
+    workspace.met(!string).map_or_else(|| hash_python_string(workspace, string), |met| met.id)
+}
+
+/// The characters of a string.
+struct Characters {
+    address: u64,
+    count: u64,
+    /// 1, 2 or 4.
+    width: u64,
+}
+
+/// Leaves the string's header in the buffer. Only a compact string has its characters right after that; a name is none only
+/// if it is of a subclass of `str`.
+#[inline(always)]
+fn read_string(workspace: &mut Workspace, string: u64) -> Option<Characters> {
+    let (layout, buffer) = (&workspace.states.python.layout, &mut workspace.buffer);
+    buffer.fill(string, u64::from(layout.length) + 24)?;
+    let state = buffer.u32(layout.length + 16) >> (layout.kind_bit % 32);
+    let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);
+    let header = if is_ascii { layout.ascii_characters } else { layout.wide_characters };
+    is_compact.then(|| Characters {
+        address: string.wrapping_add(header.into()),
+        count: buffer.u64(layout.length),
+        width,
+    })
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hash_python_string(workspace: *mut Workspace, string: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let Some(Characters { address, count, width }) = read_string(workspace, string) else { return 0 };
+    let hash = match workspace.buffer.u64(workspace.states.python.layout.length + 8) {
+        u64::MAX => hash_text(workspace, address, count.wrapping_mul(width)),
+        pythons_own => pythons_own,
+    };
+    workspace.meet(!string, hash, 0);
+    hash
+}
+
+/// Whether the type of the object whose header is in the buffer has this flag. That header is then gone.
+#[inline(always)]
+fn has_type(workspace: &mut Workspace, flag: u64) -> Option<()> {
+    let layout = &workspace.states.python.layout;
+    let flags = workspace.buffer.u64(layout.object_type).wrapping_add(layout.type_flags.into());
+    (workspace.read(flags)? & flag != 0).then_some(())
+}
+
+/// Adds the width of a string's characters, and the characters. Gives 0 if it cannot.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_python_string(workspace: *mut Workspace, string: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let Some(Characters { address, count, width }) = read_string(workspace, string) else { return 0 };
+    workspace.description.add_number(width);
+    let len = count.min(LONGEST_TEXT).wrapping_mul(width).min(LONGEST_TEXT);
+    has_type(workspace, IS_STR).and_then(|()| workspace.add_bytes(address, len)).is_some().into()
+}
+
+/// Describes the code object that was last read: the version of Python, the first line, the name, the file and the line
+/// table. Caches its id under `key`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn describe_python_code(workspace: *mut Workspace, key: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
+    if workspace.spend(4).and_then(|()| check_type(workspace)).is_none() {
+        return INVALID;
+    }
+    let super::State { layout, code, .. } = &workspace.states.python;
+    workspace.description.begin();
+    workspace.description.add_number(layout.minor.into());
+    workspace.description.add_number(code.u32(layout.code_first_line));
+    let [name, file, lines] = [layout.code_name, layout.code_file, layout.code_lines].map(|offset| code.u64(offset));
+    if add_python_string(workspace, name) == 0 || add_python_string(workspace, file) == 0 {
+        return UNNAMED;
+    }
+    // A table in a page that is not in memory may be there the next time.
+    let has_lines = add_line_table(workspace, lines).is_some();
+    let Some(ObjectId(id)) = workspace.announce(PYTHON) else { return UNNAMED };
+    if has_lines {
+        Key(key).set(id);
+    }
+    id
+}
+
+/// The type is known by its name, since a program that embeds Python may have its own copy of `PyCode_Type`.
+#[inline(always)]
+fn check_type(workspace: &mut Workspace) -> Option<()> {
+    let super::State { layout, code, .. } = &workspace.states.python;
+    let name = workspace.read(code.u64(layout.object_type).wrapping_add(layout.type_name.into()))?;
+    // After a fork, the page with the name is not in memory until it is touched.
+    let is_code = |text: u64| text << 24 == u64::from_le_bytes(*b"\0\0\0code\0");
+    workspace.read(name).map_or(name != 0, is_code).then_some(())
+}
+
+#[inline(always)]
+fn add_line_table(workspace: &mut Workspace, table: u64) -> Option<()> {
+    let length = workspace.states.python.layout.length;
+    workspace.buffer.fill(table, u64::from(length) + 8)?;
+    let len = workspace.buffer.u64(length);
+    has_type(workspace, IS_BYTES)?;
+    workspace.add_bytes(table.wrapping_add(u64::from(length) + 16), len)
+}
+
+/// The address of one of the copies of the bytecode that a free-threaded build keeps for its threads.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn python_bytecode_copy(workspace: *mut Workspace, code: u64, index: u32) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let copies = workspace.read(code.wrapping_add(workspace.states.python.layout.code_copies.into()));
+    // The array begins with its length.
+    copies.and_then(|copies| workspace.read(copies.wrapping_add(8 + 8 * u64::from(index)))).unwrap_or(0)
+}

@@ -1,0 +1,103 @@
+//! Following the interpreter's chain of frames to the end of a group.
+
+use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
+use profiler_common::runtimes::python::{Layout, calls};
+
+use super::code::{self, HIDDEN, INVALID};
+use super::{PYTHON, thread};
+use crate::kernel::sys;
+use crate::walk::scratch::Scratch;
+use crate::walk::window::Window;
+use crate::walk::workspace::Workspace;
+use crate::walk::{AGAIN, GO_ON};
+
+const COLLECTED_PER_TURN: u64 = 8;
+/// An `owner` from this value on is the native stack or the interpreter itself.
+const ENTRY_OWNER: u8 = 3;
+/// From 3.14 a frame's reference to its code has flags in these bits.
+const TAG_BITS: u64 = 3;
+
+/// Adds frames to the group. Gives [`AGAIN`] until that is complete.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn collect_python_frames(scratch: *mut Scratch, stack: *mut Window, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(stack), Some(workspace)) =
+        (unsafe { (scratch.as_mut(), stack.as_mut(), workspace.as_mut()) })
+    else {
+        return GO_ON;
+    };
+    for _ in 0..sys::opaque(COLLECTED_PER_TURN) {
+        sys::forget_memory(stack, workspace);
+        if workspace.states.python.frame == 0 && thread::find_next(workspace).is_none() {
+            return GO_ON;
+        }
+        match collect_one(stack, workspace) {
+            Some(AGAIN) => {}
+            Some(_) => return GO_ON,
+            None => {
+                (workspace.states.python.frame, scratch.turns.is_broken) = (0, 1);
+                return GO_ON;
+            }
+        }
+    }
+    AGAIN
+}
+
+/// The window that holds the frame at `address`. An entry frame lies on the native stack.
+#[inline(always)]
+fn window_of<'a>(address: u64, layout: &Layout, own: &'a mut Window, stack: &'a Window) -> Option<&'a Window> {
+    let len = u64::from(layout.frame_bytes);
+    if own.holds(address, len) {
+        return Some(own);
+    }
+    if stack.holds(address, len) {
+        return Some(stack);
+    }
+    own.slide_down(address, len);
+    own.holds(address, len).then_some(own)
+}
+
+/// Gives [`GO_ON`] if the frame ends its group, and fails if it is no frame.
+#[inline(always)]
+fn collect_one(stack: &Window, workspace: &mut Workspace) -> Option<u64> {
+    let state = &mut workspace.states.python;
+    let (layout, address) = (&state.layout, state.frame);
+    let window = window_of(address, layout, &mut state.window, stack)?;
+    let member = |offset: u16| window.bytes_from(address.wrapping_add(offset.into()));
+    let mark = member(layout.frame_mark) as u8;
+    state.frame = member(layout.frame_previous);
+    if layout.calls == calls::ENTRY_FRAMES && mark >= ENTRY_OWNER {
+        state.anchor = address;
+        return Some(GO_ON);
+    }
+    let (code, instruction) = (member(layout.frame_code) & !TAG_BITS, member(layout.frame_instruction));
+    let copy = if layout.frame_copy == 0 { 0 } else { member(layout.frame_copy) as u32 };
+    let offset = match layout.calls {
+        calls::BY_EVALUATOR => instruction,
+        calls::CFRAME_EACH => instruction << 1,
+        _ if copy == 0 => instruction.wrapping_sub(code).wrapping_sub(layout.code_instructions.into()),
+        _ => instruction.wrapping_sub(code::python_bytecode_copy(workspace, code, copy)),
+    };
+    let id = workspace.met(code).map_or_else(|| code::identify_python_code(workspace, code), |met| met.id);
+    let state = &mut workspace.states.python;
+    let place = sys::opaque(state.collected) as usize;
+    if id == INVALID || place >= USER_FRAMES {
+        return None;
+    }
+    if id != HIDDEN {
+        state.group[place] = Frame::new(PYTHON, ObjectId(id), u64::from(offset.wrapping_add(2) as u32));
+        state.collected += 1;
+    }
+    match state.layout.calls {
+        calls::ENTRY_FRAMES => Some(AGAIN),
+        calls::CFRAME_GROUPS if mark == 0 => Some(AGAIN),
+        calls::BY_EVALUATOR => Some(GO_ON),
+        _ => {
+            state.anchor = state.cframe;
+            let link = state.cframe.wrapping_add(state.layout.cframe_previous.into());
+            workspace.states.python.cframe = stack.word(link).or_else(|| workspace.read(link))?;
+            Some(GO_ON)
+        }
+    }
+}

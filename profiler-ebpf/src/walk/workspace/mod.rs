@@ -1,0 +1,116 @@
+//! The working memory of the runtimes' steps, and the means that they share to read a target and to name its objects.
+
+mod buffer;
+pub mod cache;
+pub mod description;
+
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
+use profiler_common::hash;
+
+use super::scratch::Scratch;
+use super::{States, runtime};
+use crate::kernel::sys;
+use crate::tables::maps::{self, Map};
+pub use buffer::Buffer;
+use description::Description;
+
+/// One for each scratch slot. Userspace makes them when the first runtime joins. Like [windows](super::window), they come
+/// from the slab, so that user memory can be copied into them.
+#[map]
+static WORKSPACES: HashMap<u32, Workspace> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+/// What one walk may spend on reading objects. A unit is some hundred nanoseconds, so however a target arranges its
+/// memory, it cannot keep a CPU in the walk for more than a few milliseconds.
+const BUDGET: i64 = 16384;
+
+#[repr(C)]
+pub struct Workspace {
+    /// The id of the current process.
+    pub process: u64,
+    /// It differs for every walk.
+    serial: u64,
+    budget: i64,
+    met: [Met; 64],
+    /// For whatever is needed only until the next call.
+    pub buffer: Buffer<256>,
+    text: Buffer<TEXT_BYTES>,
+    pub(super) states: States,
+    pub description: Description,
+}
+
+/// What the walk has found out about an address. The thread stands still meanwhile, and its frames keep their objects
+/// alive, so this needs no guard.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Met {
+    key: u64,
+    pub id: u64,
+    pub detail: u64,
+}
+
+#[inline(always)]
+pub fn at(slot: u32) -> *mut Workspace {
+    if runtime::joined() == 0 { core::ptr::null_mut() } else { maps::lookup(WORKSPACES.raw(), &slot).cast() }
+}
+
+impl Workspace {
+    /// Says whether this is the first turn of the runtime `kind`. If no other has had one either, gets ready for the walk.
+    #[inline(always)]
+    pub fn begin(&mut self, scratch: &mut Scratch, kind: profiler_common::runtimes::FrameKind) -> bool {
+        if !scratch.turns.has_met_runtime() {
+            (self.process, self.budget) = (scratch.mappings.process.id().0, BUDGET);
+            self.serial = hash::mix(self.serial, self.process);
+        }
+        scratch.turns.is_first(kind)
+    }
+
+    /// Fails once the walk has spent its budget.
+    #[inline(always)]
+    pub fn spend(&mut self, units: u64) -> Option<()> {
+        self.budget -= units as i64;
+        (self.budget >= 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn place(address: u64) -> usize {
+        sys::opaque(address >> 4 ^ address >> 10) as usize % 64
+    }
+
+    #[inline(always)]
+    pub fn met(&self, address: u64) -> Option<Met> {
+        Some(self.met[Self::place(address)]).filter(|met| met.key == address ^ self.serial)
+    }
+
+    #[inline(always)]
+    pub fn meet(&mut self, address: u64, id: u64, detail: u64) {
+        self.met[Self::place(address)] = Met { key: address ^ self.serial, id, detail };
+    }
+
+    /// The word at an address of the target. This overwrites the buffer.
+    #[inline(always)]
+    pub fn read(&mut self, address: u64) -> Option<u64> {
+        self.buffer.fill(address, 8).map(|()| self.buffer.u64(0))
+    }
+}
+
+const TEXT_BYTES: usize = 256;
+
+/// A hash of the `len` bytes at `address`, for a guard; or 0 if they cannot be read. Of a long text the end is taken.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn hash_text(workspace: *mut Workspace, address: u64, len: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(Workspace { text, .. }) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let taken = len.min(TEXT_BYTES as u64);
+    text.clear_word(taken.wrapping_sub(1));
+    if len != 0 && text.fill(address.wrapping_add(len - taken), taken).is_none() {
+        return 0;
+    }
+    let mut state = len;
+    for offset in (0..TEXT_BYTES as u16).step_by(8).take_while(|&offset| u64::from(offset) < sys::opaque(taken)) {
+        state = hash::mix(state, text.u64(offset));
+    }
+    hash::finish(state)
+}

@@ -1,0 +1,65 @@
+//! From the description of a code object to its frames.
+
+use std::sync::Arc;
+
+use super::lines;
+use crate::profile::{Frame, Language, Place, Symbol};
+use crate::runtimes::Description;
+
+pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
+    let (minor, first_line) = (description.number()?, description.number()? as u32);
+    let (name, file) = (string(&mut description)?, string(&mut description)?);
+    let table = description.bytes();
+    let (name, file): (Arc<str>, Arc<str>) = (format!("{name} ({})", short_path(&file)).into(), file.into());
+    let frame = |position: &u64| {
+        let line = match position.checked_sub(2) {
+            Some(offset) => table.and_then(|table| lines::line(minor, table, first_line, offset)),
+            None => Some(first_line),
+        };
+        let symbol = Symbol { name: name.clone(), file: Some(file.clone()), line: line.filter(|&line| line > 0) };
+        Frame::new(Place::Managed(Language::Python), vec![symbol])
+    };
+    Some(positions.iter().map(frame).collect())
+}
+
+/// A string has a code point in every one, two or four bytes.
+fn string(description: &mut Description) -> Option<String> {
+    let width = description.number().filter(|width| [1, 2, 4].contains(width))?;
+    let code_point = |bytes: &[u8]| bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
+    let characters = description.bytes()?.chunks_exact(width as usize).map(code_point).map(char::from_u32);
+    Some(characters.map(|character| character.unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
+}
+
+/// A path without the part that says where Python or the application is installed: from the package on for a library,
+/// and otherwise the file and its folder.
+fn short_path(path: &str) -> &str {
+    let is_library = |folder: &str| {
+        let version = folder.strip_prefix("python3.").map(|version| version.trim_end_matches('t'));
+        ["site-packages", "dist-packages"].contains(&folder) || version.is_some_and(|it| it.parse::<u8>().is_ok())
+    };
+    let slashes: Vec<usize> = path.match_indices('/').map(|(index, _)| index).collect();
+    let library = slashes.windows(2).rev().find(|pair| is_library(&path[pair[0] + 1..pair[1]])).map(|pair| pair[1]);
+    let start = library.or(slashes.iter().rev().nth(1).copied()).map_or(0, |slash| slash + 1);
+    path[start..].trim_start_matches("./")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_the_same_wherever_it_is_installed() {
+        for (path, short) in [
+            ("/srv/app/shop/cart.py", "shop/cart.py"),
+            ("/venv/lib/python3.12/site-packages/django/db/models/query.py", "django/db/models/query.py"),
+            ("/usr/lib/python3/dist-packages/six.py", "six.py"),
+            ("/opt/lib/python3.14t/concurrent/futures/thread.py", "concurrent/futures/thread.py"),
+            ("/srv/./main.py", "main.py"),
+            ("/main.py", "/main.py"),
+            ("main.py", "main.py"),
+            ("<frozen runpy>", "<frozen runpy>"),
+        ] {
+            assert_eq!(short_path(path), short);
+        }
+    }
+}
