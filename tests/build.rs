@@ -1,4 +1,5 @@
 //! Compiles each `workloads/NAME.c` and `NAME.cc`, and a Go program, to `$OUT_DIR/NAME` for the target architecture.
+//! The Java and Python workloads go to folders there.
 //!
 //! A first line of the form `// cflags: -O1 -pthread` gives that file's flags.
 //!
@@ -23,6 +24,13 @@ fn main() {
             Some("cc") => compile(&format!("{prefix}g++"), &source, &out),
             _ => {}
         }
+    }
+    let mut javac = Command::new("javac");
+    javac.args(["--release", "11", "-encoding", "UTF-8", "-Xlint:all", "-Werror", "-d"]).arg(out.join("java"));
+    run(javac.args(["workloads/java/com/shop/Cart.java", "workloads/java/com/shop/Scenes.java"]));
+    fs::create_dir_all(out.join("python/shop")).expect("a folder for the Python workloads");
+    for file in ["python/scenes.py", "python/shop/cart.py", "python/shop/site.py"] {
+        fs::copy(Path::new("workloads").join(file), out.join(file)).expect("a copy of a Python workload");
     }
     let mut go = Command::new("go");
     go.envs([

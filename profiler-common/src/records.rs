@@ -25,6 +25,7 @@ pub mod kind {
     pub const PROCESS: u32 = 6;
     /// An object of a runtime, such as a function. It is followed by whatever that runtime needs to name it: numbers, each
     /// in a word, and strings, each a word with its length and then its bytes, padded with zeros to whole words.
+    /// `detail` has its kind of frame in the top byte, and below that a process that runs it.
     pub const OBJECT: u32 = 7;
     /// The process in `detail` runs a runtime that needs a layout for each process, and has none.
     pub const LAYOUT_WANTED: u32 = 8;

@@ -27,7 +27,7 @@ pub fn profiler() -> Command {
 /// The path of what the file `NAME` in `tests/workloads` was compiled to. Guests hold it at the same path.
 pub fn workload(name: &str) -> String {
     let path = format!("{}/{name}", env!("OUT_DIR"));
-    assert!(Path::new(&path).is_file(), "there is no workload {name}");
+    assert!(Path::new(&path).exists(), "there is no workload {name}");
     path
 }
 

@@ -3,20 +3,26 @@
 mod agent;
 mod capture;
 mod cgroup;
+mod container;
 mod guest;
 mod live;
 mod names;
 mod process;
 mod profile;
+pub mod runtimes;
+pub mod services;
 pub mod sources;
 mod test_pmu;
+mod verifier;
 
 pub use agent::{Agent, Answer, Metrics, http_get};
 pub use capture::{Run, capture, profiler, profiler_path, workload};
 pub use cgroup::Cgroup;
+pub use container::Container;
 pub use guest::{guest_name, in_guest, require_guest};
 pub use live::{Gated, Live};
 pub use names::{check_container, record_command};
 pub use process::{Guard, free_port, wait_for_port, wait_until};
-pub use profile::{Profile, Stack, assert_near};
+pub use profile::{Profile, Stack, assert_near, assert_same_share};
 pub use test_pmu::{Delivered, TestPmu};
+pub use verifier::most_steps;

@@ -1,12 +1,10 @@
 //! What the tests of names share: a quick recording, a check of its stacks, and a real container.
 
 use std::fs;
-use std::path::Path;
-use std::process::{self, Command, Stdio};
 
 use serde_json::json;
 
-use crate::{Cgroup, Guard, Profile, Run, Stack, capture, wait_until, workload};
+use crate::{Container, Profile, Stack, capture, workload};
 
 /// Records a command at 999 Hz.
 #[track_caller]
@@ -68,48 +66,19 @@ impl Profile {
 /// Its program exists only in an overlay inside it, at a path where the host has another file.
 pub fn check_container(runtime: &str) {
     let bundle = tempfile::tempdir().expect("a temporary folder");
-    let (name, cgroup) = (format!("profiler-test-{}-box", process::id()), format!("/profiler-test-{}", process::id()));
     let at = |name: &str| bundle.path().join(name).display().to_string();
-    for folder in ["root/bin", "root/dev", "lower", "empty"] {
+    for folder in ["lower", "empty"] {
         fs::create_dir_all(at(folder)).expect("a folder in the bundle");
     }
     fs::copy(workload("frameless"), at("lower/sh")).expect("a copy of the workload");
-    let config = json!({
-        "ociVersion": "1.0.0",
-        "root": {"path": "root"},
-        "process": {"args": ["/bin/sh", "120000"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
-        "mounts": [
-            {"destination": "/proc", "type": "proc", "source": "proc"},
-            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
-            {"destination": "/bin", "type": "overlay", "source": "overlay",
-             "options": [format!("lowerdir={}:{}", at("lower"), at("empty"))]},
-        ],
-        "linux": {"cgroupsPath": cgroup, "namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "network"}]},
-    });
-    fs::write(at("config.json"), config.to_string()).expect("config.json");
-
-    let mut running =
-        Guard::spawn(Command::new(runtime).args(["run", "--bundle", &at(""), &name]).stdin(Stdio::null()));
-    let _deleted = Deleted(runtime, &name);
-    wait_until("the container's program runs", || {
-        assert_eq!(running.try_wait().expect("the runtime's state"), None, "{runtime} has ended");
-        let pids = fs::read_to_string(Cgroup::mount().join(&cgroup[1..]).join("cgroup.procs")).unwrap_or_default();
-        let runs = |pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| path == Path::new("/bin/sh"));
-        pids.lines().any(runs) && Run::of(Command::new(runtime).args(["state", &name])).stdout.contains("running")
-    });
-    for typed in [&name, &name[..name.len() - 1]] {
+    let options = [format!("lowerdir={}:{}", at("lower"), at("empty"))];
+    let overlay = json!({"destination": "/bin", "type": "overlay", "source": "overlay", "options": options});
+    let container = Container::start(runtime, &["/bin/sh", "120000"], vec![overlay], &["pid", "mount", "network"]);
+    let (name, cgroup) = (&container.name, &container.cgroup);
+    for typed in [name, &name[..name.len() - 1]] {
         let profile = capture(["record", "-F", "999", "--duration", "500ms", "--container", typed]);
         profile.assert_share(0.9, |stack| stack.passes(&["main", "large_frame", "bottom"]));
-        let container = &profile.cgroup(&cgroup)["container"];
+        let container = &profile.cgroup(cgroup)["container"];
         assert_eq!((&container["runtime"], &container["name"]), (&json!(runtime), &json!(name)));
-    }
-}
-
-/// Has a runtime kill and delete a container when dropped.
-struct Deleted<'a>(&'a str, &'a str);
-
-impl Drop for Deleted<'_> {
-    fn drop(&mut self) {
-        Run::of(Command::new(self.0).args(["delete", "--force", self.1]));
     }
 }

@@ -195,3 +195,16 @@ fn text(value: &Value) -> &str {
 fn list<'a>(object: &'a Value, field: &str) -> &'a [Value] {
     object[field].as_array().unwrap_or_else(|| panic!("no list {field} in {:.500}", object.to_string()))
 }
+
+/// Checks that a function has the same share for us as for a peer, within sampling error. Each is its samples and all.
+#[track_caller]
+pub fn assert_same_share(name: &str, [ours, all_ours]: [f64; 2], [theirs, all_theirs]: [f64; 2]) {
+    let (pooled, shares) = ((ours + theirs) / (all_ours + all_theirs), [ours / all_ours, theirs / all_theirs]);
+    let errors = (shares[0] - shares[1]).abs() / (pooled * (1.0 - pooled) * (1.0 / all_ours + 1.0 / all_theirs)).sqrt();
+    eprintln!(
+        "{name}: {:.2}% here, {:.2}% there, {errors:.1} standard errors apart",
+        100.0 * shares[0],
+        100.0 * shares[1]
+    );
+    assert!(errors <= 4.5, "{name}: {ours} of {all_ours}, but for the peer {theirs} of {all_theirs}");
+}

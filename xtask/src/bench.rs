@@ -10,10 +10,23 @@ use crate::arch::Arch;
 use crate::cargo::{self, Built};
 use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
-use crate::{dist, ebpf, files, tools};
+use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 11] =
-    ["sample", "start", "redis", "serve", "runq", "switch", "crowd", "growth", "page", "maps", "instructions"];
+const ROWS: [&str; 13] = [
+    "sample",
+    "start",
+    "redis",
+    "serve",
+    "runq",
+    "switch",
+    "crowd",
+    "growth",
+    "page",
+    "frames",
+    "services",
+    "maps",
+    "instructions",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,7 +75,9 @@ pub fn main(args: &Args) -> Result<()> {
         ("PROFILER_AGAINST", args.against.clone().unwrap_or_default().into()),
         ("PROFILER_LONG_ROUNDS", args.long_rounds.to_string().into()),
     ];
-    as_root(bench.executable("bench")?, &variables).args(&rows).run_as_is()?;
+    as_root(bench.executable("bench")?, &[&variables[..], &runtimes::on_host(false)?].concat())
+        .args(&rows)
+        .run_as_is()?;
     if rows.contains(&"maps") {
         [2, 32].into_iter().try_for_each(|cpus| run(machine(&Guest::X86_6_12, cpus)?, "", "maps"))?;
     }

@@ -1,6 +1,7 @@
 //! Formatting and lints, for every language in the checkout. Any finding is a failure.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -24,6 +25,7 @@ pub fn all() -> Result<()> {
     for program in listed(&["*.go"])? {
         Command::new("go").env("PATH", tools::path()).current_dir(files::checkout()).args(["vet", &program]).run()?;
     }
+    python()?;
     page_script()?;
     deploy_files()?;
 
@@ -44,6 +46,25 @@ pub fn clippy() -> Result<Vec<Command>> {
     Ok(runs)
 }
 
+fn linters() -> Result<PathBuf> {
+    tools::python_programs("linters", &["kubernetes-validate==1.37.0", "mypy==2.5.0", "ruff==0.17.8"])
+}
+
+/// The Python workloads. The Java ones are compiled with every warning as an error.
+fn python() -> Result<()> {
+    for command in [&["check"][..], &["format", "--check"]] {
+        Command::new(linters()?.join("ruff"))
+            .current_dir(files::checkout())
+            .args(command)
+            .args(["--no-cache", "--line-length=120", "tests"])
+            .run()?;
+    }
+    let options =
+        ["--cache-dir=/dev/null", "--disallow-untyped-defs", "--ignore-missing-imports", "--explicit-package-bases"];
+    let folder = files::checkout().join("tests/workloads/python");
+    Command::new(linters()?.join("mypy")).current_dir(folder).args(options).arg(".").run()
+}
+
 /// The HTML page's script: its layout, its lints, and the types in its JSDoc comments.
 fn page_script() -> Result<()> {
     const FOLDER: &str = "profiler/src/views/page";
@@ -61,7 +82,8 @@ fn deploy_files() -> Result<()> {
     let mut lint = Command::new(tools::node_modules().join(".bin/dockerfile-utils"));
     let findings = lint.env("PATH", tools::path()).arg("lint").arg(dockerfile).text()?;
     ensure!(findings.trim().is_empty(), "deploy/Dockerfile: {findings}");
-    Command::new(tools::kubernetes_validate()?).arg("--strict").arg(manifest).run()
+    // It carries Kubernetes's schemas with it.
+    Command::new(linters()?.join("kubernetes-validate")).arg("--strict").arg(manifest).run()
 }
 
 /// A command that runs `program` on the checkout's files that match `patterns`.

@@ -11,6 +11,7 @@ mod install;
 mod lint;
 mod process;
 mod run;
+mod runtimes;
 mod test;
 mod tools;
 mod vm;

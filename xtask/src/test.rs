@@ -1,5 +1,6 @@
 //! `cargo xtask test`: every check, in every place. A failed step does not stop the later ones.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,7 +14,7 @@ use crate::arch::Arch;
 use crate::cargo::Built;
 use crate::process::{Checked, as_root, quote};
 use crate::vm::{Guest, Machine};
-use crate::{cargo, ebpf, files, install, lint, tools};
+use crate::{cargo, ebpf, files, install, lint, runtimes, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,13 +37,16 @@ pub struct Args {
     filter: Vec<String>,
 }
 
-const SUITES: [&str; 5] = ["portable", "host", "guest", "test_pmu", "arm_pmu"];
-const HOST_SUITES: [&str; 2] = ["portable", "host"];
+const SUITES: [&str; 6] = ["portable", "host", "runtimes", "guest", "test_pmu", "arm_pmu"];
+const HOST_SUITES: [&str; 3] = ["portable", "host", "runtimes"];
 const X86_SUITES: [&str; 3] = ["portable", "guest", "test_pmu"];
 
 /// What the names of the tests that depend on the version of cgroups contain.
 const CGROUP_TESTS: [&str; 8] =
     ["cgroup", "container", "target", "agent::", "whole_host::", "pattern", "run_queue", "chosen_cpus"];
+
+/// The same for the tests of runtimes that a guest runs without --wide.
+const RUNTIME_TESTS: [&str; 2] = ["true_order", "verifier"];
 
 /// What the names of the tests that depend on the CPU's registers, instructions or system call numbers contain.
 const CPU_TESTS: [&str; 6] = ["functions::", "promises::", "latency::", "frame", "vdso", "names::kernel_code"];
@@ -57,7 +61,7 @@ enum Step {
     Install,
     /// The example runtime of docs/extending.md, here and in x86_64-6.1; unless it is named, only with --wide
     Example,
-    /// The suites portable and host, on this machine
+    /// The suites portable, host and runtimes, on this machine
     Host,
     /// The suite arm_pmu, and the tests of portable that depend on the CPU; if it is named or with --wide, all of portable and guest
     #[value(name = "arm64-6.12")]
@@ -68,6 +72,12 @@ enum Step {
     /// The suites portable, guest and test_pmu
     #[value(name = "x86_64-6.1")]
     OldX86,
+    /// The suite runtimes in x86_64-6.1; unless it is named or with --wide, only a few of its tests
+    #[value(name = "runtimes-6.1")]
+    OldRuntimes,
+    /// The suite runtimes in arm64-6.12; unless it is named, only with --wide
+    #[value(name = "runtimes-arm64")]
+    ArmRuntimes,
     /// The tests about cgroups, in x86_64-6.1 with perf_event on cgroup v1
     CgroupV1,
 }
@@ -80,9 +90,9 @@ impl Step {
     /// The guest that the whole step runs in.
     fn guest(self) -> Option<Guest> {
         match self {
-            Self::OldX86 | Self::CgroupV1 => Some(Guest::X86_6_1),
+            Self::OldX86 | Self::CgroupV1 | Self::OldRuntimes => Some(Guest::X86_6_1),
             Self::NewX86 => Some(Guest::X86_6_12),
-            Self::Arm => Some(Guest::ARM_6_12),
+            Self::Arm | Self::ArmRuntimes => Some(Guest::ARM_6_12),
             Self::Lint | Self::Unit | Self::Install | Self::Example | Self::Host => None,
         }
     }
@@ -98,6 +108,9 @@ pub fn main(args: &Args) -> Result<()> {
     let unit_build = args.wants(Step::Unit).then(|| unit_tests(&["--no-run"]));
     beside(Vec::from_iter(unit_build), || {
         tools::install_all()?;
+        if args.wants(Step::Host) {
+            runtimes::on_host(args.wide)?;
+        }
         // A run of chosen steps is for quick turns while editing.
         if args.only.is_empty() { ebpf::rebuild(&Arch::ALL) } else { ebpf::refresh() }
     })?;
@@ -105,7 +118,9 @@ pub fn main(args: &Args) -> Result<()> {
     let wanted = |steps: &[Step]| Vec::from_iter(steps.iter().copied().filter(|&step| args.wants(step)));
     let in_turn = wanted(&[Step::Unit, Step::Host, Step::Install, Step::Example]);
     let mut outcomes = Vec::from_iter(in_turn.into_iter().map(|step| args.timed(step)));
-    outcomes.extend(args.side_by_side(&wanted(&[Step::OldX86, Step::Arm, Step::NewX86, Step::CgroupV1, Step::Lint])));
+    let longest_first =
+        [Step::Arm, Step::OldX86, Step::ArmRuntimes, Step::NewX86, Step::OldRuntimes, Step::CgroupV1, Step::Lint];
+    outcomes.extend(args.side_by_side(&wanted(&longest_first)));
 
     eprintln!();
     let mut errors = Vec::new();
@@ -125,7 +140,7 @@ impl Args {
             Step::Lint => self.filter.is_empty() && self.suite.is_empty(),
             Step::Unit => self.suite.is_empty(),
             Step::Install | Step::Example => self.wide && self.filter.is_empty() && self.suite.is_empty(),
-            Step::NewX86 => self.wide,
+            Step::NewX86 | Step::ArmRuntimes => self.wide,
             _ => true,
         }
     }
@@ -158,6 +173,7 @@ impl Args {
             Step::Host => self.on_host(),
             Step::OldX86 | Step::NewX86 => self.in_guest(step, &X86_SUITES),
             Step::CgroupV1 => self.in_guest(step, &["portable", "guest"]),
+            Step::OldRuntimes | Step::ArmRuntimes => self.in_guest(step, &["runtimes"]),
             Step::Arm => {
                 let (general, pmu) = self.arm_suites().split_at(self.arm_suites().len() - 1);
                 all([general, pmu].map(|suites| self.in_guest(step, suites)))
@@ -191,10 +207,11 @@ impl Args {
         let profiler = built.executable("profiler")?;
         let arguments: Vec<_> =
             self.filter.iter().cloned().chain(self.wide.then(|| "--include-ignored".into())).collect();
+        let runtimes = runtimes::on_host(self.wide)?;
         let runs = suites.repeat(self.repeat as usize);
         // These tests leave a CPU idle most of the time, which is enough to build what the later steps need.
         beside(self.later_builds()?, || {
-            all(runs.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &arguments)))
+            all(runs.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &arguments, &runtimes)))
         })
     }
 
@@ -230,14 +247,20 @@ impl Args {
             machine.image.add_as(Path::new("/usr/sbin/runc"), Path::new("/bin/runc"))?;
         }
         let mut filter: Vec<_> = self.filter.iter().map(quote).collect();
+        let is_short = filter.is_empty() && !self.wide && self.only.is_empty();
         if machine.cgroup_v1 && filter.is_empty() {
             filter = CGROUP_TESTS.map(quote).into();
-        } else if step == Step::Arm && suites == ["portable"] && filter.is_empty() && !self.wide && self.only.is_empty()
-        {
+        } else if is_short && step == Step::Arm && suites == ["portable"] {
             filter = CPU_TESTS.map(quote).into();
+        } else if is_short && step == Step::OldRuntimes {
+            filter = RUNTIME_TESTS.map(quote).into();
         }
         filter.extend(self.wide.then(|| "--include-ignored".into()));
         let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
+        if suites == ["runtimes"] {
+            script += &runtimes::add_to_guest(&machine.image, guest.arch())?;
+            filter.push("--skip on_host::".into());
+        }
         for suite in suites {
             machine.image.add_as(built.executable(suite)?, &Path::new("/suites").join(suite))?;
             let run =
@@ -296,8 +319,9 @@ fn all(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
     Ok(())
 }
 
-fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String]) -> Result<()> {
-    let mut command = as_root(suite, &[("PATH", tools::path()), ("PROFILER_BIN", profiler.into())]);
+fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String], variables: &[(&str, OsString)]) -> Result<()> {
+    let mut command =
+        as_root(suite, &[variables, &[("PATH", tools::path()), ("PROFILER_BIN", profiler.into())]].concat());
     command.current_dir(files::checkout().join("tests")).arg("--test-threads=1").args(arguments).run_as_is()
 }
 
@@ -307,7 +331,9 @@ fn installed() -> Result<()> {
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let binaries =
         [install::from_git(&folder.path().join("git"))?, install::from_package(&folder.path().join("crate"))?];
-    binaries.iter().try_for_each(|binary| run_on_host(built.executable("portable")?, binary, &["standalone::".into()]))
+    binaries
+        .iter()
+        .try_for_each(|binary| run_on_host(built.executable("portable")?, binary, &["standalone::".into()], &[]))
 }
 
 /// Builds both sides with the example runtime, and runs its suite here and on the oldest kernel.

@@ -25,10 +25,13 @@ const DEBIAN: &[&str] = &[
     "git",
     "golang-go",
     "libbpf-tools",
+    "libpython3-dev",
     "linux-perf",
     "lld",
+    "maven",
     "nginx-light",
     "nodejs",
+    "openjdk-17-jdk-headless",
     "openssl",
     "postgresql",
     "prometheus",
@@ -72,8 +75,8 @@ const BPF_LINKER: &str = "0.10.3";
 pub fn install_all() -> Result<()> {
     debian(&[DEBIAN, EBPF, GUESTS, CROSS].concat())?;
     for (package, program) in CONDA {
-        if which(program).is_none() && !conda_prefix(package).join("bin").join(program).exists() {
-            conda(&conda_prefix(package), &[package])?;
+        if which(program).is_none() {
+            conda_program(package, program)?;
         }
     }
     npm()?;
@@ -150,18 +153,31 @@ fn npm() -> Result<()> {
     Command::new("npm").env("PATH", path()).args(options).arg(prefix).args(NPM).run()
 }
 
-/// The program that checks manifests against Kubernetes's schemas, which it carries with it.
-pub fn kubernetes_validate() -> Result<PathBuf> {
-    const PACKAGE: &str = "kubernetes-validate==1.37.0";
-    let prefix = files::cache().join("python");
-    let program = prefix.join("bin/kubernetes-validate");
-    if !program.exists() {
-        eprintln!("installing with pip into {}: {PACKAGE}", prefix.display());
+/// The folder of programs of the virtual environment `name` in the cache, which has these packages from PyPI.
+pub fn python_programs(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = files::cache().join("venv").join(name);
+    let (record, wanted) = (prefix.join("packages"), packages.join(" "));
+    if !files::read(&record).is_ok_and(|installed| installed == wanted.as_bytes()) {
+        eprintln!("installing with pip into {}: {wanted}", prefix.display());
         let _lock = files::lock_cache()?;
-        Command::new("python3").args(["-m", "venv"]).arg(&prefix).run()?;
-        Command::new(prefix.join("bin/pip")).args(["install", "--quiet", PACKAGE]).run()?;
+        Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(&prefix).run()?;
+        Command::new(prefix.join("bin/pip"))
+            .args(["install", "--quiet", "--disable-pip-version-check"])
+            .args(packages)
+            .run()?;
+        files::update(&record, wanted)?;
     }
-    Ok(program)
+    Ok(prefix.join("bin"))
+}
+
+/// The program `program` of a conda-forge `package`, such as `python=3.9`.
+pub fn conda_program(package: &str, program: &str) -> Result<PathBuf> {
+    let prefix = conda_prefix(&package.replace('=', "-"));
+    let path = prefix.join("bin").join(program);
+    if !path.exists() {
+        conda(&prefix, &[package])?;
+    }
+    Ok(path)
 }
 
 fn conda_prefix(package: &str) -> PathBuf {

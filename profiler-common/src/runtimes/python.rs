@@ -1,5 +1,8 @@
 //! Where one build of CPython keeps what a walk reads.
 
+/// From this minor version on, a code object has its qualified name.
+pub const FIRST_QUALIFIED: u16 = 11;
+
 /// Values of [`Layout::calls`]: how the interpreter records which native frame runs which Python frames.
 pub mod calls {
     /// 3.9: it does not. Each native frame of the evaluator runs one Python frame.

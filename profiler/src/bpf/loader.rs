@@ -133,9 +133,9 @@ impl Loader {
         };
         let started = Instant::now();
         let result = sys::load_program(&request, &mut []);
-        log::debug!("the verifier took {:.1?} for the program {name}", started.elapsed());
         let fd =
             result.map_err(|error| anyhow!("the kernel refused the program {name}: {error}; {}", verdict(&request)))?;
+        log::debug!("the verifier took {} steps and {:.1?} for the program {name}", steps(&fd), started.elapsed());
         Ok(Loaded { program, fd, successor })
     }
 
@@ -152,6 +152,12 @@ impl Loader {
         instruction.imm = array.as_raw_fd();
         Ok(Some(array))
     }
+}
+
+/// How many instructions the verifier went through for a program.
+fn steps(program: &OwnedFd) -> String {
+    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_raw_fd())).unwrap_or_default();
+    info.lines().find_map(|line| line.strip_prefix("verified_insns:")).unwrap_or("0").trim().into()
 }
 
 fn parse(file: &[u8]) -> Result<aya_obj::Object> {

@@ -68,6 +68,8 @@ pub struct Kernel {
     rows: Shared<Row>,
     pages: Shared<Page>,
     ring: RingBuf<MapData>,
+    /// Of the records so far.
+    pub bytes_received: u64,
     threads: HashMap<u64, Thread>,
     events: OwnedFd,
     /// The programs of this capture.
@@ -131,6 +133,7 @@ impl Kernel {
             processes: map(&object, "PROCESSES")?,
             rows: map(&object, "ROWS")?,
             pages: map(&object, "PAGES")?,
+            bytes_received: 0,
             ring: Map::RingBuf(MapData::from_fd(object.map("RING")?.fd.try_clone()?)?).try_into()?,
             threads: HashMap::open(&object, "THREADS")?,
             logger: None,
@@ -235,7 +238,12 @@ impl Kernel {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
-        std::iter::from_fn(|| self.ring.next().map(|bytes| Record::decode(&bytes))).flatten()
+        let next = || {
+            let bytes = self.ring.next()?;
+            self.bytes_received += bytes.len() as u64;
+            Some(Record::decode(&bytes))
+        };
+        std::iter::from_fn(next).flatten()
     }
 
     /// Calls `each` with the ids of the stacks that waiting threads left the CPU with.

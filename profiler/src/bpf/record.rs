@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::records::{CgroupName, FileMapping, Header, kind};
+use profiler_common::runtimes::FrameKind;
 use zerocopy::FromBytes;
 
 use super::Plain;
@@ -36,6 +37,8 @@ pub enum Record {
     },
     Object {
         id: ObjectId,
+        kind: FrameKind,
+        pid: u32,
         description: Box<[u8]>,
     },
     LayoutWanted {
@@ -73,7 +76,12 @@ impl Record {
                 }
             }
             kind::GENERATED => Self::Generated { id: ObjectId(id), pid: detail },
-            kind::OBJECT => Self::Object { id: ObjectId(id), description: body.into() },
+            kind::OBJECT => Self::Object {
+                id: ObjectId(id),
+                kind: FrameKind((detail >> 24) as u8),
+                pid: detail & 0xff_ffff,
+                description: body.into(),
+            },
             kind::LAYOUT_WANTED => Self::LayoutWanted { pid: detail },
             kind::CGROUP => {
                 let CgroupName { id: ancestor, name } = CgroupName::read_from_bytes(body).ok()?;

@@ -12,6 +12,7 @@ use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
 use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
 use crate::runtimes::native::Store;
+use crate::runtimes::{self, Description};
 use crate::scope::cgroup::Hierarchy;
 
 /// What each table may take. Stacks are forgotten within some drains of passing half of theirs.
@@ -39,6 +40,8 @@ pub struct Catalog {
     stacks: Known<Arc<Half>>,
     /// The bytes of the stacks that have come since the last drain.
     pub undrained_bytes: usize,
+    /// The user stacks that have come since the start and reach their root.
+    pub whole_stacks: u64,
     code: Known<Arc<Code>>,
     cgroups: Known<Arc<str>>,
     /// The names so far of cgroups whose root has not arrived, last first.
@@ -56,7 +59,16 @@ impl Catalog {
         }
         let (stacks, code, cgroups) =
             (Known::new(stacks, STACK_BYTES), Known::new(code, CODE_BYTES), Known::new(cgroups, CGROUP_BYTES));
-        Ok(Self { hierarchy, files, stacks, undrained_bytes: 0, code, cgroups, partial: HashMap::default() })
+        Ok(Self {
+            hierarchy,
+            files,
+            stacks,
+            undrained_bytes: 0,
+            whole_stacks: 0,
+            code,
+            cgroups,
+            partial: HashMap::default(),
+        })
     }
 
     /// Takes in what the ring holds, and says whether a drain is wanted soon. Each change to a process goes to `changed`.
@@ -80,12 +92,7 @@ impl Catalog {
                     self.meet(id, pid, Some(addresses));
                 }
                 Record::Generated { id, pid } => self.meet(id, pid, None),
-                Record::Object { id, description } => {
-                    // Stacks that came before it share the entry that is here already.
-                    let (code, bytes) = (self.code(id), description.len());
-                    let _ = code.found.set(Found::Described(description));
-                    self.code.insert(id.0, code, bytes);
-                }
+                Record::Object { id, kind, pid, description } => self.add_object(id, kind, pid, description),
                 Record::LayoutWanted { pid } => {
                     self.files.iter().for_each(|files| _ = files.submit(Job::Processes(vec![pid])));
                 }
@@ -95,6 +102,18 @@ impl Catalog {
             }
         }
         wants_drain || self.undrained_bytes > STACK_BYTES_PER_DRAIN
+    }
+
+    fn add_object(&mut self, id: ObjectId, kind: FrameKind, pid: u32, description: Box<[u8]>) {
+        // Stacks that came before it share the entry that is here already.
+        let (code, bytes) = (self.code(id), description.len());
+        let runtime = runtimes::of_kind(kind).filter(|_| code.supplement.get().is_none());
+        let source = runtime.and_then(|runtime| Some((runtime, runtime.source_of(Description::new(&description))?)));
+        let _ = code.found.set(Found::Described(description));
+        if let (Some((runtime, path)), Some(files)) = (source, &self.files) {
+            files.submit(Job::Source { runtime, code: code.clone(), pid, path });
+        }
+        self.code.insert(id.0, code, bytes);
     }
 
     fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32) {
@@ -108,6 +127,7 @@ impl Catalog {
                 code.push((frame.object, self.code(frame.object)));
             }
         }
+        self.whole_stacks += u64::from(flags & stack::WHOLE != 0);
         self.add_stack(id, Half { frames, flags, code: code.into(), parts: parts.into() });
     }
 

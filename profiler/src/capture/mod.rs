@@ -7,6 +7,7 @@ mod finish;
 mod interval;
 mod layout;
 mod meter;
+mod opener;
 mod plan;
 mod scopes;
 mod settings;
@@ -188,6 +189,13 @@ impl Capture {
         (self.clock.drained, self.clock.due) = (now, now + if wants_drain { wait.min(EARLIEST_DRAIN) } else { wait });
         self.health.drains += 1;
         (self.health.drain_time, self.health.table_fill) = (now.elapsed(), drained.fill);
+        if last {
+            log::info!(
+                "the kernel sent {} bytes, with {} new stacks",
+                self.kernel.bytes_received,
+                self.catalog.whole_stacks
+            );
+        }
         log::debug!("drained {} rows and {} pages in {:.1?}", drained.rows.len(), drained.pages.len(), now.elapsed());
         Ok(())
     }

@@ -95,7 +95,9 @@ fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut imp
             names.into_iter().map(|name| Frame::new(Place::Generated, symbols(name))).collect()
         }
         (Some(Found::Described(bytes)), _) => runtimes::of_kind(kind)
-            .and_then(|runtime| runtime.name_frames(Description::new(bytes), offsets))
+            .and_then(|runtime| {
+                runtime.name_frames(Description::new(bytes).with(code.supplement.get().map_or("", |it| it)), offsets)
+            })
             .unwrap_or_else(unknown),
         (None, Some(path)) => {
             let module = Arc::new(Module { path: path.to_string_lossy().into(), build_id: None });

@@ -1,22 +1,30 @@
 //! Reading what a step has sent about an object: numbers and strings, in the order in which it added them.
 
-pub struct Description<'a>(&'a [u8]);
+pub struct Description<'a> {
+    rest: &'a [u8],
+    /// What the object's source file has added, if anything.
+    pub supplement: &'a str,
+}
 
 impl<'a> Description<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self(bytes)
+        Self { rest: bytes, supplement: "" }
+    }
+
+    pub fn with(self, supplement: &'a str) -> Self {
+        Self { supplement, ..self }
     }
 
     pub fn number(&mut self) -> Option<u64> {
-        let (word, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
+        let (word, rest) = self.rest.split_first_chunk()?;
+        self.rest = rest;
         Some(u64::from_ne_bytes(*word))
     }
 
     pub fn bytes(&mut self) -> Option<&'a [u8]> {
         let len = usize::try_from(self.number()?).ok()?;
-        let (padded, rest) = self.0.split_at_checked(len.checked_next_multiple_of(8)?)?;
-        self.0 = rest;
+        let (padded, rest) = self.rest.split_at_checked(len.checked_next_multiple_of(8)?)?;
+        self.rest = rest;
         Some(&padded[..len])
     }
 }

@@ -143,8 +143,12 @@ impl Layouts {
     fn join(&mut self, kind: FrameKind) -> Result<()> {
         let name = super::of_kind(kind).context("it is of no known runtime")?.name();
         let joined = self.joined.entry(kind).or_insert_with(|| {
+            let began = Instant::now();
             let room = self.workspaces.as_ref().map_or(Ok(()), Slots::fill).map(|()| self.workspaces = None);
-            room.and_then(|()| self.successors.add(format!("{}{name}", bpf::OPTIONAL))).map_err(|it| format!("{it:#}"))
+            let added = room.and_then(|()| self.successors.add(format!("{}{name}", bpf::OPTIONAL)));
+            added
+                .map(|()| log::info!("the step for {name} has joined in {:.1?}", began.elapsed()))
+                .map_err(|it| format!("{it:#}"))
         });
         joined.as_ref().map_err(|reason| anyhow!("the step for {name} cannot be loaded: {reason}"))?;
         word!(self.control, 0, Control, runtimes).fetch_or(kind.bit(), SeqCst);

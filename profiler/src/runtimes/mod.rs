@@ -11,6 +11,7 @@ mod layouts;
 mod memory;
 pub mod native;
 mod python;
+mod source_files;
 mod survey;
 mod symbols;
 mod worker;
@@ -26,6 +27,8 @@ use crate::profile::Frame;
 pub use description::Description;
 pub use layouts::{Layouts, Loaded};
 use memory::Memory;
+use source_files::SourceFile;
+pub use source_files::SourceFiles;
 pub use survey::{Surveyed, survey};
 pub use worker::{SUBCOMMAND as WORKER_SUBCOMMAND, serve as run_worker};
 
@@ -60,6 +63,15 @@ pub trait Runtime: Sync {
     /// The files of the runtime that `program` may load, which are then made ready before it starts.
     fn files_of(&self, _program: &Path) -> Vec<PathBuf> {
         Vec::new()
+    }
+
+    /// The path of an object's source file, if its names need that.
+    fn source_of(&self, _description: Description) -> Option<PathBuf> {
+        None
+    }
+
+    fn read_source(&self, _text: &str) -> Option<Box<dyn SourceFile>> {
+        None
     }
 
     /// If each process needs a layout of its own, the name of the runtime's library.

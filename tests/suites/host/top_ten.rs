@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
-use profiler_tests::{Cgroup, Guard, Run, capture, free_port, wait_for_port};
+use profiler_tests::{Cgroup, Guard, Run, assert_same_share, capture, free_port, wait_for_port};
 
 #[test]
 fn the_top_ten_leaves_of_redis_agree_with_perf() {
@@ -43,10 +43,6 @@ fn the_top_ten_leaves_of_redis_agree_with_perf() {
     for (name, count) in &top[..10] {
         let found =
             profile.stacks().filter(|stack| stack.leaf() == name).map(|stack| stack.samples).sum::<u64>() as f64;
-        let pooled = (count + found) / (theirs + ours);
-        let errors =
-            (found / ours - count / theirs).abs() / (pooled * (1.0 - pooled) * (1.0 / theirs + 1.0 / ours)).sqrt();
-        eprintln!("{name}: {:.2}% here, {:.2}% in perf", 100.0 * found / ours, 100.0 * count / theirs);
-        assert!(errors <= 4.5, "{name}: {found} of {ours}, but for perf {count} of {theirs}");
+        assert_same_share(name, [found, ours], [*count, theirs]);
     }
 }

@@ -5,18 +5,10 @@ use std::fs;
 use std::process::Command;
 
 use profiler_tests::sources::sources;
-use profiler_tests::{Agent, Cgroup, Gated, Live, Run, TestPmu, profiler, profiler_path, workload};
+use profiler_tests::{Agent, Cgroup, Gated, Live, Run, TestPmu, most_steps, profiler, profiler_path, workload};
 
 const MOST_FOR_A_PLAIN_RECORD: u64 = 40_000;
 const MOST_FOR_ANY_FLAGS: u64 = 250_000;
-
-/// The verifier's steps for the largest program that a process has loaded.
-fn most_steps(pid: u32) -> u64 {
-    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap();
-    let infos: String = infos.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()).collect();
-    let steps = infos.lines().filter_map(|line| line.strip_prefix("verified_insns:"));
-    steps.map(|steps| steps.trim().parse().unwrap()).max().expect("a loaded program")
-}
 
 #[test]
 fn a_plain_record_takes_few_steps() {

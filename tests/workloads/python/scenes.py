@@ -1,6 +1,6 @@
 """Plays the scene that its first argument names, for as many seconds of CPU time as the second gives.
 
-It first prints a line and waits for one, so that a test can start the profiler before or after it.
+Before and after that it prints a line and waits for one, like the gates of `common.h`.
 """
 
 import asyncio
@@ -10,7 +10,8 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Callable, Iterator
+from collections.abc import Iterator
+from typing import Any, Callable
 
 from shop.cart import Cart, spin
 
@@ -39,6 +40,17 @@ def callback() -> None:
         library.qsort(numbers, ctypes.c_size_t(16), ctypes.c_size_t(4), comparison)
 
     repeat(sort)
+
+
+def double(_value: float) -> int:
+    return spin(200)
+
+
+def vectorised() -> None:
+    import numpy
+
+    each, values = numpy.frompyfunc(double, 1, 1), numpy.ones(100)
+    repeat(lambda: each(values))
 
 
 def produce() -> Iterator[int]:
@@ -168,3 +180,5 @@ if __name__ == "__main__":
     print("ready", flush=True)
     sys.stdin.readline()
     globals()[sys.argv[1]]()
+    print(flush=True)
+    sys.stdin.readline()

@@ -41,6 +41,11 @@ impl Image {
         self.add_as(path, path)
     }
 
+    /// Copies all that is in `folder` to the guest's root, over what is there.
+    pub fn add_tree(&self, folder: &Path) -> Result<()> {
+        Command::new("cp").args(["--archive", "--remove-destination"]).arg(folder.join(".")).arg(&self.root).run()
+    }
+
     /// Like [`Self::add`], for a word that may or may not name a file.
     pub fn add_if_file(&self, path: &Path) -> Result<()> {
         let is_kernels = ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder));

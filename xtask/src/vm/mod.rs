@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use guest::Guest;
-use image::Image;
+pub use image::Image;
 
 use crate::arch::Arch;
 use crate::process::{Checked, quote};

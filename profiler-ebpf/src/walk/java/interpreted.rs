@@ -32,7 +32,8 @@ fn read_frame(window: &mut Window, workspace: &mut Workspace, fp: u64) -> Option
 /// Whether the interpreter has a frame at `fp`, above `sp`.
 #[inline(always)]
 pub fn is_frame(window: &mut Window, workspace: &mut Workspace, sp: u64, fp: u64) -> bool {
-    (BYTECODE..LARGEST_FRAME).contains(&fp.wrapping_sub(sp)) && read_frame(window, workspace, fp).is_some()
+    (BYTECODE..LARGEST_FRAME).contains(&fp.wrapping_sub(sp))
+        && window.read(fp - METHOD).is_some_and(|address| method::read_java_method(workspace, address) != 0)
 }
 
 #[unsafe(no_mangle)]

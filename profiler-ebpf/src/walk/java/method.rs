@@ -75,11 +75,10 @@ pub fn identify(workspace: &mut Workspace, address: u64) -> Option<Identified> {
 extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
-    // A failed read costs a page fault, so what cannot be a method's address is not tried.
-    if address % 8 != 0 || !(1 << 16..1 << Identified::ADDRESS_BITS).contains(&address) {
+    let key = Key(read_java_method(workspace, address));
+    if key.0 == 0 {
         return 0;
     }
-    let Some(key) = read(workspace, address) else { return 0 };
     let id = match key.get().filter(|&id| objects::is_known(ObjectId(id))) {
         Some(id) => id,
         None => describe(workspace).inspect(|id| key.set(id.0)).unwrap_or(ObjectId::NONE).0,
@@ -90,9 +89,18 @@ extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) -> u
     0
 }
 
-/// Reads the method, and gives its key in the cache.
+/// Reads the method at `address`, and gives its key in the cache; or 0 if there is no method.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn read_java_method(workspace: *mut Workspace, address: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    unsafe { workspace.as_mut() }.and_then(|workspace| read(workspace, address)).map_or(0, |key| key.0)
+}
+
 #[inline(always)]
 fn read(workspace: &mut Workspace, address: u64) -> Option<Key> {
+    // A failed read costs a page fault, so what cannot be a method's address is not tried.
+    (address.is_multiple_of(8) && (1 << 16..1 << Identified::ADDRESS_BITS).contains(&address)).then_some(())?;
     workspace.spend(3)?;
     let constant_part = workspace.read(address.wrapping_add(workspace.states.java.layout.method_const.into()))?;
     let super::State { layout, method, .. } = &mut workspace.states.java;

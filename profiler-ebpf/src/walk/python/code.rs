@@ -2,6 +2,7 @@
 
 use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::LONGEST_TEXT;
+use profiler_common::runtimes::python::FIRST_QUALIFIED;
 
 use super::PYTHON;
 use crate::walk::objects;
@@ -49,7 +50,7 @@ fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
         key = key.guarded_by(hash_of(workspace, name)).guarded_by(hash_of(workspace, file));
     }
     let known = key.get().filter(|&id| objects::is_known(ObjectId(id)));
-    Some(known.unwrap_or_else(|| describe_python_code(workspace, key.0)))
+    Some(known.unwrap_or_else(|| describe(workspace, key)))
 }
 
 #[inline(always)]
@@ -118,11 +119,8 @@ extern "C" fn add_python_string(workspace: *mut Workspace, string: u64) -> u64 {
 
 /// Describes the code object that was last read: the version of Python, the first line, the name, the file and the line
 /// table. Caches its id under `key`.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn describe_python_code(workspace: *mut Workspace, key: u64) -> u64 {
-    // SAFETY: it is a map value or null.
-    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
+#[inline(always)]
+fn describe(workspace: &mut Workspace, key: Key) -> u64 {
     if workspace.spend(4).and_then(|()| check_type(workspace)).is_none() {
         return INVALID;
     }
@@ -136,9 +134,11 @@ extern "C" fn describe_python_code(workspace: *mut Workspace, key: u64) -> u64 {
     }
     // A table in a page that is not in memory may be there the next time.
     let has_lines = add_line_table(workspace, lines).is_some();
+    // Userspace finds the classes of older code in its source, which is within reach only while the process lives.
+    workspace.description.is_urgent = (workspace.states.python.layout.minor < FIRST_QUALIFIED).into();
     let Some(ObjectId(id)) = workspace.announce(PYTHON) else { return UNNAMED };
     if has_lines {
-        Key(key).set(id);
+        key.set(id);
     }
     id
 }

@@ -20,6 +20,8 @@ const BYTES: u64 = STARTS + LONGEST_TABLE;
 pub struct Description {
     len: u64,
     hash: u64,
+    /// 1 if userspace is to be woken for it.
+    pub is_urgent: u64,
     header: Header,
     words: [u64; BYTES as usize / 8 + 2],
 }
@@ -27,7 +29,7 @@ pub struct Description {
 impl Description {
     #[inline(always)]
     pub fn begin(&mut self) {
-        self.len = 0;
+        (self.len, self.is_urgent) = (0, 0);
     }
 
     #[inline(always)]
@@ -50,6 +52,7 @@ impl Workspace {
     pub fn announce(&mut self, kind: FrameKind) -> Option<ObjectId> {
         self.spend(4 + self.description.len / 128)?;
         self.description.hash = hash::mix(config!(seed), kind.0.into());
+        self.description.header.detail = u32::from(kind.0) << 24 | self.pid as u32;
         Some(ObjectId(announce_description(&mut self.description))).filter(|&id| id != ObjectId::NONE)
     }
 }
@@ -80,9 +83,13 @@ extern "C" fn announce_description(description: *mut Description) -> u64 {
     let words = description.len as u32 / 8;
     HashWords(description).repeat(words);
     let id = hash::finish(description.hash);
-    description.header = Header { kind: kind::OBJECT, detail: 0, id };
+    (description.header.kind, description.header.id) = (kind::OBJECT, id);
     let len = size_of::<Header>() as u64 + sys::opaque(description.len).min(BYTES);
-    if objects::announce(ObjectId(id), false, || (&raw const description.header, len)) { id } else { 0 }
+    if objects::announce(ObjectId(id), description.is_urgent != 0, || (&raw const description.header, len)) {
+        id
+    } else {
+        0
+    }
 }
 
 struct HashWords<'a>(&'a mut Description);

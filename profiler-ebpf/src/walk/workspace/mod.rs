@@ -8,10 +8,12 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use profiler_common::hash;
+use profiler_common::runtimes::FrameKind;
 
 use super::scratch::Scratch;
 use super::{States, runtime};
 use crate::kernel::sys;
+use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
 pub use buffer::Buffer;
 use description::Description;
@@ -27,8 +29,9 @@ const BUDGET: i64 = 16384;
 
 #[repr(C)]
 pub struct Workspace {
-    /// The id of the current process.
+    /// The id of the current process, and its PID.
     pub process: u64,
+    pid: u64,
     /// It differs for every walk.
     serial: u64,
     budget: i64,
@@ -58,9 +61,10 @@ pub fn at(slot: u32) -> *mut Workspace {
 impl Workspace {
     /// Says whether this is the first turn of the runtime `kind`. If no other has had one either, gets ready for the walk.
     #[inline(always)]
-    pub fn begin(&mut self, scratch: &mut Scratch, kind: profiler_common::runtimes::FrameKind) -> bool {
+    pub fn begin(&mut self, scratch: &mut Scratch, kind: FrameKind) -> bool {
         if !scratch.turns.has_met_runtime() {
             (self.process, self.budget) = (scratch.mappings.process.id().0, BUDGET);
+            self.pid = Task::current().pid().into();
             self.serial = hash::mix(self.serial, self.process);
         }
         scratch.turns.is_first(kind)

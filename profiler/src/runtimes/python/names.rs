@@ -6,10 +6,26 @@ use super::lines;
 use crate::profile::{Frame, Language, Place, Symbol};
 use crate::runtimes::Description;
 
-pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
-    let (minor, first_line) = (description.number()?, description.number()? as u32);
-    let (name, file) = (string(&mut description)?, string(&mut description)?);
-    let table = description.bytes();
+/// The description of a code object.
+pub struct Code<'a> {
+    pub minor: u64,
+    pub first_line: u32,
+    pub name: String,
+    pub file: String,
+    /// Its page may not have been in memory.
+    table: Option<&'a [u8]>,
+}
+
+impl<'a> Code<'a> {
+    pub fn read(mut description: Description<'a>) -> Option<Self> {
+        let (minor, first_line) = (description.number()?, description.number()? as u32);
+        let (name, file) = (description.supplement.to_owned() + &string(&mut description)?, string(&mut description)?);
+        Some(Self { minor, first_line, name, file, table: description.bytes() })
+    }
+}
+
+pub fn name_frames(description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
+    let Code { minor, first_line, name, file, table } = Code::read(description)?;
     let (name, file): (Arc<str>, Arc<str>) = (format!("{name} ({})", short_path(&file)).into(), file.into());
     let frame = |position: &u64| {
         let line = match position.checked_sub(2) {

@@ -10,7 +10,7 @@ def spin(turns: int) -> int:
 
 class Cart:
     def total(self) -> int:
-        return spin(3000)  # total's line
+        return spin(1000) + spin(1000) + spin(1000)  # total's line
 
     def tax(self) -> int:
         return spin(1000)

@@ -13,8 +13,8 @@ import java.util.concurrent.TimeUnit;
 import java.util.stream.IntStream;
 
 /**
- * Plays the scene that its first argument names, for as many seconds as the second gives. It first prints a line and waits
- * for one, so that a test can start the profiler before or after it.
+ * Plays the scene that its first argument names, for as many seconds as the second gives. Before and after that it prints a
+ * line and waits for one, like the gates of common.h.
  */
 public final class Scenes {
     private static double seconds;
@@ -238,5 +238,7 @@ public final class Scenes {
         System.out.println("ready");
         System.in.read();
         Scenes.class.getDeclaredMethod(args[0]).invoke(null);
+        System.out.println();
+        System.in.read();
     }
 }

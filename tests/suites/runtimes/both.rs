@@ -1,0 +1,114 @@
+//! What must hold alike for every runtime.
+
+use profiler_tests::runtimes::{Runtime, each_of_both};
+use profiler_tests::{Profile, Stack};
+
+/// Checks that nearly all of the main thread's samples are whole, and that most of them pass `functions`.
+#[track_caller]
+pub fn assert_plays(runtime: &Runtime, profile: &Profile, functions: &[&str]) {
+    profile.assert_among(|stack| stack.is_main_thread(), 0.99, |stack| stack.is_whole_and_named());
+    profile.assert_among(|stack| stack.is_main_thread(), 0.7, |stack| runtime.passes(stack, functions));
+}
+
+#[test]
+fn a_split_of_three_to_one_is_within_two_points() {
+    for runtime in each_of_both() {
+        // With 8,000 samples, two points are four standard errors.
+        let frequency = if profiler_tests::in_guest() { "799" } else { "3999" };
+        let profile = runtime.capture("split", 2.5, &["record", "-F", frequency]);
+        assert_plays(&runtime, &profile, &["main", "split", "repeat", "Cart.checkout"][runtime.is_python().into()..]);
+        let [total, tax] =
+            ["Cart.total", "Cart.tax"].map(|part| profile.count(|it| runtime.passes(it, &[part])) as f64);
+        eprintln!("{total} to {tax}");
+        assert!(total > 1000.0 && (total / (total + tax) - 0.75).abs() <= 0.02, "{total} to {tax}");
+    }
+}
+
+#[test]
+fn native_frames_lie_between_the_runtimes_in_true_order() {
+    for runtime in each_of_both() {
+        let profile = runtime.record("callback", 0.7);
+        let (outer, native, inner) = match runtime.is_python() {
+            true => ("callback.<locals>.sort", "qsort_r", "compare"),
+            false => ("callBack", "Java_com_shop_Scenes_callBack", "calledBack"),
+        };
+        let [outer, inner] = [outer, inner].map(|function| runtime.name(function));
+        let is_inside = |stack: &Stack| stack.has(&inner) && !stack.has("[truncated]");
+        assert!(profile.count(is_inside) > 300, "{}", profile.stderr);
+        profile
+            .assert_among(is_inside, 0.999, |stack| stack.passes(&[&runtime.name("callback"), &outer, native, &inner]));
+        // The library is loaded during the scene, and its unwind table a moment later.
+        profile.assert_among(|stack| stack.has(&inner), 0.9, |stack| stack.is_whole_and_named());
+        for stack in profile.stacks().filter(is_inside) {
+            let kind = |name: &str| stack.with_kinds().find(|&(own, _)| own == name).map(|(_, kind)| kind);
+            assert_eq!(kind(&inner), Some(runtime.kind));
+            assert!(kind(native).is_none_or(|kind| kind == "native"));
+            assert!(stack.with_kinds().all(|(name, kind)| name.ends_with("_[k]") == (kind == "kernel")));
+        }
+    }
+}
+
+#[test]
+fn five_hundred_frames_of_recursion_are_all_there() {
+    for runtime in each_of_both() {
+        let profile = runtime.record("deep", 0.7);
+        assert_plays(&runtime, &profile, &["deep", "descend", "Cart.spin"]);
+        let (descend, spin) = (runtime.name("descend"), runtime.name("Cart.spin"));
+        let depth = |stack: &Stack| stack.frames.iter().filter(|&&frame| frame == descend).count();
+        profile.assert_among(|stack| stack.has(&spin) && !stack.has("[truncated]"), 1.0, |stack| depth(stack) == 500);
+    }
+}
+
+#[test]
+fn names_outside_ascii_are_kept() {
+    for runtime in each_of_both() {
+        assert_plays(&runtime, &runtime.record("unicode", 0.5), &["größe", "合計", "𠮷野家", "Cart.spin"]);
+    }
+}
+
+/// The six digits in a name.
+fn numbers(name: &str) -> Vec<u32> {
+    let runs = name.split(|character: char| !character.is_ascii_digit());
+    runs.filter(|run| run.len() == 6).map(|run| run.parse().unwrap()).collect()
+}
+
+/// In Java the classes are unloaded, and their compiled code with them.
+#[test]
+fn code_that_is_made_and_dropped_never_has_an_old_name() {
+    for runtime in each_of_both() {
+        let profile = runtime.record("churn", if runtime.is_python() { 0.7 } else { 2.0 });
+        let marks =
+            [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_python() { "_" } else { "" })));
+        let mut seen = std::collections::BTreeSet::new();
+        for stack in profile.stacks().filter(|stack| !stack.has("[truncated]")) {
+            let Some(mark) = marks.iter().position(|mark| stack.has(mark)) else { continue };
+            // Two frames have it twice in all but one place: in a function or a class, and in a file or a method.
+            let found: Vec<_> = stack.managed().into_iter().flat_map(numbers).collect();
+            let is_right =
+                found.len() == 3 && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
+            assert!(is_right, "{:?}", stack.managed());
+            seen.insert(found[0]);
+        }
+        eprintln!("{} functions were seen", seen.len());
+        assert!(seen.len() >= 10, "only {} functions were seen", seen.len());
+        profile.assert_among(|stack| stack.is_main_thread(), 0.98, |stack| stack.is_whole_and_named());
+    }
+}
+
+/// A library overwrites one word after another of a running function's structures.
+#[test]
+fn corrupted_structures_give_no_wrong_name() {
+    for runtime in each_of_both() {
+        let profile = runtime.record("corrupt", 1.5);
+        let is_spoiling = |stack: &Stack| stack.with_kinds().any(|frame| frame == ("spoil", "native"));
+        let inner = runtime.name(if runtime.is_python() { "corrupt.<locals>.spoil" } else { "spoil" });
+        let true_stack = profile.stacks().filter(is_spoiling).max_by_key(|stack| stack.samples).unwrap().managed();
+        assert!(true_stack.ends_with(&[&runtime.name("victim"), &inner]), "{true_stack:?}");
+        for stack in profile.stacks().filter(is_spoiling) {
+            let named: Vec<_> = stack.managed().into_iter().filter(|&name| name != "[unknown]").collect();
+            assert!(named.iter().all(|name| true_stack.contains(name)), "{named:?}");
+            assert!(stack.has("[truncated]") || stack.managed().len() == true_stack.len(), "{:?}", stack.managed());
+        }
+        assert!(profile.count(|stack| is_spoiling(stack) && stack.managed() != true_stack) > 50);
+    }
+}

@@ -1,0 +1,109 @@
+//! Other ways to build and to use a runtime, and those that are not known.
+
+use std::fs;
+use std::process::Command;
+
+use profiler_tests::runtimes::{Runtime, debians, each_of_both, installed};
+use profiler_tests::{Cgroup, Guard, Run, capture, profiler, record_command, wait_until};
+
+#[test]
+fn python_can_be_built_into_another_program() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, program) = (folder.path().join("host.c"), folder.path().join("host"));
+    let main =
+        "int Py_BytesMain(int, char **); int main(int count, char **words) { return Py_BytesMain(count, words); }";
+    fs::write(&source, main).unwrap();
+    let statically = "-no-pie -rdynamic -l:libpython3.11.a -lexpat -lz -lm";
+    for flags in ["-lpython3.11", statically, &format!("-s {statically}")] {
+        Run::ok(Command::new("gcc").arg(&source).arg("-o").arg(&program).args(flags.split(' ')));
+        let python = Runtime { program: program.clone(), ..debians("python") };
+        let profile = python.record("split", 0.5);
+        profile.assert_share(0.99, |stack| stack.is_whole_and_named());
+        profile.assert_share(0.9, |stack| python.passes(stack, &["split", "Cart.checkout"]));
+    }
+}
+
+#[test]
+fn numpy_calls_back_into_python() {
+    let python = Runtime { program: installed("PROFILER_DJANGO").join("bin/python"), ..debians("python") };
+    let (profile, double) = (python.record("vectorised", 1.0), python.name("double"));
+    let has_numpy_between = |stack: &profiler_tests::Stack| {
+        let between = stack.with_kinds().rev().skip_while(|&(name, _)| name != double).skip(1);
+        let mut between = between.take_while(|&(_, kind)| kind == "native");
+        between.any(|(name, _)| name.contains("ufunc") || name.contains("_multiarray_umath"))
+            && python.passes(stack, &["vectorised.<locals>.<lambda>", "double"])
+    };
+    assert!(profile.count(|stack| stack.has(&double)) > 500);
+    profile.assert_among(|stack| stack.has(&double), 0.95, has_numpy_between);
+}
+
+#[test]
+fn an_unknown_version_has_native_stacks_and_a_note() {
+    let (python, java) = (installed("PROFILER_UNKNOWN_PYTHON"), installed("PROFILER_UNKNOWN_JAVA"));
+    let (folder, python, java) = (tempfile::tempdir().unwrap(), python.to_str().unwrap(), java.to_str().unwrap());
+    let source = folder.path().join("Nap.java");
+    fs::write(&source, "class Nap { public static void main(String[] a) throws Exception { Thread.sleep(500); } }")
+        .unwrap();
+    Run::ok(Command::new(format!("{java}c")).arg(&source));
+    let commands = [
+        ("Python 3.8", vec![python, "-c", "sum(range(10_000_000))"]),
+        ("HotSpot 25.", vec![java, "-Xshare:off", "-cp", folder.path().to_str().unwrap(), "Nap"]),
+    ];
+    for (version, command) in commands {
+        let profile = record_command(&command);
+        let names_it = |note: &&str| note.starts_with(version) && note.contains("shows only native frames");
+        assert!(profile.notes().iter().any(names_it), "{:?}", profile.notes());
+        profile.assert_share(1.0, |stack| stack.managed().is_empty());
+    }
+}
+
+#[test]
+fn each_runtime_can_be_turned_off() {
+    let cgroup = Cgroup::new("chosen");
+    let _running = [debians("python"), debians("java")].map(|runtime| {
+        let words = runtime.words("split", 600.0);
+        Guard::spawn(cgroup.command(&words[0]).args(&words[1..]).stdin(std::process::Stdio::null()))
+    });
+    wait_until("the VM is up", || {
+        doctor(&["-G", cgroup.path()]).iter().any(|it| it["runtime"] == "java" && it["status"] == "ok")
+    });
+    for (list, kinds) in
+        [("all", &["java", "python"][..]), (" Java,", &["java"]), ("python", &["python"]), ("none", &[])]
+    {
+        let profile = capture(["record", "-F", "999", "--duration", "300ms", "--runtimes", list, "-G", cgroup.path()]);
+        let has = |kind: &&str| profile.stacks().any(|stack| stack.with_kinds().any(|(_, own)| own == *kind));
+        assert_eq!(Vec::from_iter(["java", "python"].into_iter().filter(has)), kinds);
+    }
+    assert!(
+        Run::exits(profiler().args(["record", "--runtimes", "jvm", "--", "true"]), 2).stderr.contains("python, java")
+    );
+}
+
+fn doctor(target: &[&str]) -> Vec<serde_json::Value> {
+    let answer = Run::ok(profiler().args(["doctor", "--format", "json"]).args(target)).stdout;
+    serde_json::from_str::<serde_json::Value>(&answer).unwrap()["processes"].as_array().unwrap().clone()
+}
+
+#[test]
+fn doctor_gives_each_process_its_runtime_and_version() {
+    for runtime in each_of_both() {
+        let process = runtime.start("split", 0.0);
+        let said = Run::ok(Command::new(&runtime.program).arg("--version")).stdout;
+        let mut version = said.split_whitespace().nth(1).unwrap();
+        // Older builds do not export their third number.
+        if version.starts_with("3.9.") || version.starts_with("3.10.") {
+            version = version.rsplit_once('.').unwrap().0;
+        }
+        let [found] = &doctor(&["-p", &process.pid()])[..] else { panic!("not one process") };
+        assert_eq!((&found["runtime"], &found["status"]), (&runtime.kind.into(), &"ok".into()), "{found}");
+        assert!(found["version"].as_str().unwrap().contains(version), "{found} is not {version}");
+    }
+    let (cgroup, python) = (Cgroup::new("doctor"), installed("PROFILER_UNKNOWN_PYTHON"));
+    let _sleeper = cgroup.spawn(cgroup.command("sleep").arg("600"));
+    let _python = cgroup.spawn(cgroup.command(python).args(["-c", "import time; time.sleep(600)"]));
+    let text = Run::ok(profiler().args(["doctor", "-G", cgroup.path()])).stdout;
+    assert!(
+        text.contains("sleep: no Python or Java") && text.contains("Python 3.8; its stacks show only native"),
+        "{text}"
+    );
+}

@@ -1,0 +1,105 @@
+//! Real services in containers, beside the profilers that their users run today.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use profiler_tests::runtimes::{debians, installed};
+use profiler_tests::services::Service;
+use profiler_tests::{Live, Profile, Run, Stack, assert_same_share, wait_until};
+
+/// Samples by innermost function.
+type Hottest = BTreeMap<String, f64>;
+
+fn record(service: &Service) -> Live {
+    Live::start(["record", "-F", "999", "--container", &service.container.name])
+}
+
+#[track_caller]
+fn assert_whole(profile: &Profile, function: &str) {
+    assert!(
+        profile.count(|stack| stack.is_request_thread()) > 1500 && profile.count(|stack| stack.has(function)) > 200
+    );
+    profile.assert_among(|stack| stack.is_request_thread(), 0.99, |stack| stack.is_whole_and_named());
+    profile.assert_adds_up();
+}
+
+/// Compares the samples inside `within`, since the peers count the time in system calls differently. `common` turns a frame
+/// of either tool into the name that both have for it.
+fn compare(profile: &Profile, folded: &str, within: &str, common: impl Fn(&str) -> Option<String>) {
+    let add = |hottest: &mut Hottest, frames: Vec<&str>, samples: f64| {
+        let names: Vec<_> = frames.into_iter().filter_map(&common).collect();
+        if names.iter().any(|name| name == within) {
+            *hottest.entry(names.last().unwrap().clone()).or_default() += samples;
+        }
+    };
+    let (mut ours, mut theirs) = (Hottest::new(), Hottest::new());
+    profile.stacks().for_each(|stack: Stack| add(&mut ours, stack.managed(), stack.samples as f64));
+    for (stack, samples) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
+        add(&mut theirs, stack.split(';').collect(), samples.parse().unwrap());
+    }
+    let [all_ours, all_theirs] = [&ours, &theirs].map(|hottest| hottest.values().sum::<f64>());
+    assert!(all_ours >= 500.0 && all_theirs >= 500.0, "{all_ours} samples here, and {all_theirs} there");
+    for hottest in [&theirs, &ours] {
+        let mut top: Vec<_> = hottest.iter().collect();
+        top.sort_by(|a, b| b.1.total_cmp(a.1));
+        for (name, _) in &top[..10] {
+            let count = |hottest: &Hottest| hottest.get(*name).copied().unwrap_or(0.0);
+            assert_same_share(name, [count(&ours), all_ours], [count(&theirs), all_theirs]);
+        }
+    }
+}
+
+#[test]
+fn django_under_gunicorn_is_whole_and_agrees_with_py_spy() {
+    let service = Service::django();
+    let _load = service.load();
+    let (live, folded) = (record(&service), service.folder.path().join("py-spy"));
+    let options = ["record", "--subprocesses", "--nolineno", "--format=raw", "--rate=211", "--duration=8", "--output"];
+    let mut peer = Command::new(installed("PROFILER_DJANGO").join("bin/py-spy"));
+    Run::ok(peer.args(options).arg(&folded).args(["--pid", &service.first_pid()]));
+    let profile = live.stop();
+    assert_whole(&profile, "cart (shop/site.py)");
+    // py-spy has no classes, and shortens paths in its own way.
+    let common = |frame: &str| {
+        let (function, file) = frame.strip_suffix(')')?.split_once(" (")?;
+        Some(format!("{} {}", function.rsplit('.').next()?, file.rsplit('/').next()?))
+    };
+    compare(&profile, &fs::read_to_string(folded).unwrap(), "cart site.py", common);
+}
+
+#[test]
+fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() {
+    let service = Service::spring();
+    let live = record(&service);
+    let _load = service.load();
+    sleep(Duration::from_secs(12));
+    assert_whole(&live.stop(), "com.shop.Service.cart");
+
+    // The peer changes how the VM compiles, so it comes only now.
+    let agent = |options: &str| {
+        let (jcmd, library) = (debians("java").program.with_file_name("jcmd"), "/srv/linux-x64/libasyncProfiler.so");
+        Run::ok(Command::new(jcmd).args([&service.first_pid(), "JVMTI.agent_load", library, &format!("\"{options}\"")]))
+    };
+    agent("start,event=ctimer,interval=1ms");
+    let live = record(&service);
+    sleep(Duration::from_secs(12));
+    let profile = live.stop();
+    agent("stop,collapsed,dot,ann,norm,file=/out/peer");
+    let folded = service.folder.path().join("peer");
+    wait_until("async-profiler has written its stacks", || folded.exists());
+    assert_whole(&profile, "com.shop.Service.cart");
+    // It marks Java frames with their tier. All other frames of ours are left out already.
+    let common = |frame: &str| {
+        let java = ["_[j]", "_[i]", "_[0]", "_[1]"].iter().find_map(|mark| frame.strip_suffix(mark));
+        java.or(Some(frame).filter(|frame| is_method(frame))).map(String::from)
+    };
+    compare(&profile, &fs::read_to_string(folded).unwrap(), "com.shop.Service.cart", common);
+}
+
+/// Whether a frame with no mark is a Java method, whose name has a package.
+fn is_method(frame: &str) -> bool {
+    ["java.", "javax.", "jakarta.", "jdk.", "sun.", "com.", "org."].iter().any(|package| frame.starts_with(package))
+}

@@ -1,0 +1,57 @@
+//! The runtimes with the sources that are not samples of a clock.
+
+use profiler_tests::runtimes::{debians, each_of_both};
+use profiler_tests::{Cgroup, Gated, Live, Stack, most_steps};
+
+/// The workloads sleep this often.
+const SLEEPS: u64 = 20;
+
+#[test]
+fn a_wait_names_the_function_that_blocked() {
+    for runtime in each_of_both() {
+        let sources = "offcpu,syscall,runq";
+        let profile = runtime.capture("block", 0.0, &["latency", sources, "--stacks", "--min-weight", "0"]);
+        let blocker = if runtime.is_python() { "wait_for_stock" } else { "waitForStock" };
+        let is_it = |stack: &Stack| runtime.passes(stack, &["block", blocker]) && stack.is_whole_and_named();
+        for source in sources.split(',') {
+            let waits = profile.count(|stack| stack.value(source) > 0 && is_it(stack));
+            assert!(waits >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
+        }
+        assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
+    }
+}
+
+#[test]
+fn a_timed_function_has_its_managed_callers() {
+    for runtime in [debians("python"), debians("java")] {
+        let library = profiler_tests::workload(if runtime.is_python() { "spoil" } else { "java_native" });
+        let profile = runtime.capture("corrupt", 0.1, &["latency", &format!("fn:{library}:spoil"), "--stacks"]);
+        let calls = profile.count(|stack| runtime.passes(stack, &["corrupt", "victim"]) && stack.leaf() == "spoil");
+        assert!(calls >= 1, "{}", profile.json["stacks"]);
+    }
+}
+
+/// The verifier refuses a program past a million steps, and Linux 6.1 counts the most. A program with a runtime's step is
+/// held only by the one that it succeeds, so its steps come from the log.
+#[test]
+fn with_both_runtimes_the_verifier_is_far_from_its_limit() {
+    let cgroup = Cgroup::new("steps");
+    let _running = [debians("python"), debians("java")].map(|runtime| {
+        let words = runtime.words("split", 0.0);
+        Gated::start(cgroup.command(&words[0]).args(&words[1..]))
+    });
+    let all = ["latency", "-v", "runq,offcpu,syscall", "--stacks"];
+    for args in
+        [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
+    {
+        let live = Live::start([args, &["-G", cgroup.path()]].concat());
+        let without = most_steps(live.process.id());
+        profiler_tests::wait_until("both have joined", || live.stderr().matches("has joined").count() == 2);
+        let log = live.stderr();
+        let steps = log.lines().filter_map(|line| line.split_once("the verifier took ")?.1.split_once(" steps"));
+        let most: u64 = steps.map(|(steps, _)| steps.parse().unwrap()).max().unwrap();
+        eprintln!("{args:?}: {without} steps, and {most} with both runtimes");
+        assert!(without < most && most <= 250_000, "{log}");
+        assert_eq!(live.stop().notes().iter().filter(|note| note.contains("native frames")).count(), 0);
+    }
+}

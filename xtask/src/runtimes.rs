@@ -1,0 +1,85 @@
+//! The interpreters, virtual machines and services that the tests of runtimes run. All are kept in the cache.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::arch::Arch;
+use crate::process::Checked;
+use crate::vm::{Image, debian};
+use crate::{files, tools};
+
+/// Debian's builds. Its Python is stripped and has no shared library.
+const DEBIAN_PYTHON: &str = "/usr/bin/python3.11";
+
+fn debian_java(arch: Arch) -> String {
+    format!("/usr/lib/jvm/java-17-openjdk-{}/bin/java", arch.debian())
+}
+
+/// conda-forge's builds: first those for every run, and then those that `--wide` adds.
+const PYTHONS: [&[&str]; 2] = [
+    &["python=3.9", "python-freethreading=3.14"],
+    &["python=3.10", "python=3.11", "python=3.12", "python=3.13", "python-freethreading=3.13", "python=3.14"],
+];
+const JAVAS: [&[&str]; 2] =
+    [&["openjdk=25"], &["openjdk=11", "openjdk=20", "openjdk=21", "openjdk=22", "openjdk=23", "openjdk=24"]];
+
+const DJANGO_PACKAGES: [&str; 4] = ["django==5.2.20", "gunicorn==27.0.1", "numpy==2.4.6", "py-spy==0.4.4"];
+const ASYNC_PROFILER: &str = "tools.profiler:async-profiler:4.2";
+
+/// Installs what is missing, and gives the variables that tell the tests where it all is.
+pub fn on_host(is_wide: bool) -> Result<Vec<(&'static str, OsString)>> {
+    let list = |debians: String, packages: [&[&str]; 2], program| {
+        let chosen = packages[..1 + usize::from(is_wide)].concat();
+        let others = chosen.iter().map(|package| tools::conda_program(package, program));
+        anyhow::Ok(env::join_paths([Ok(debians.into())].into_iter().chain(others).collect::<Result<Vec<_>>>()?)?)
+    };
+    Ok(vec![
+        ("PROFILER_PYTHONS", list(DEBIAN_PYTHON.into(), PYTHONS, "python")?),
+        ("PROFILER_JAVAS", list(debian_java(Arch::HOST), JAVAS, "java")?),
+        ("PROFILER_UNKNOWN_PYTHON", tools::conda_program("python=3.8", "python")?.into()),
+        ("PROFILER_UNKNOWN_JAVA", tools::conda_program("openjdk=8", "java")?.into()),
+        ("PROFILER_DJANGO", tools::python_programs("django", &DJANGO_PACKAGES)?.join("..").into()),
+        ("PROFILER_SPRING", spring()?.into()),
+    ])
+}
+
+/// The folder with the Spring Boot service, built as `service.jar`, and with async-profiler's library.
+fn spring() -> Result<PathBuf> {
+    let (sources, project) = (files::checkout().join("tests/workloads/spring"), files::cache().join("spring"));
+    let _lock = files::lock_cache()?;
+    let (built, mut has_changed) = (project.join("target"), false);
+    for file in files::below(&sources)? {
+        has_changed |= files::update(&project.join(file.strip_prefix(&sources)?), files::read(&file)?)?;
+    }
+    if has_changed || !built.join("linux-x64").exists() {
+        eprintln!("building the Spring Boot service with Maven in {}", project.display());
+        files::clear_dir(&built)?;
+        let mut maven = Command::new("mvn");
+        maven.current_dir(&project).args(["--quiet", "--batch-mode", "package", "dependency:unpack"]);
+        maven.arg(format!("-Dartifact={ASYNC_PROFILER}")).arg("-DoutputDirectory=target").run()?;
+    }
+    Ok(built)
+}
+
+/// Puts Debian's Python and Java in a guest, and gives the lines of shell that tell the tests.
+pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
+    let packages = [
+        "libc6",
+        "libexpat1",
+        "libffi8",
+        "libgcc-s1",
+        "libpython3.11-minimal",
+        "libpython3.11-stdlib",
+        "libssl3",
+        "libstdc++6",
+        "openjdk-17-jre-headless",
+        "python3.11-minimal",
+        "zlib1g",
+    ];
+    image.add_tree(&debian::unpacked(&format!("runtimes-{}", arch.name()), arch, &packages.map(String::from))?)?;
+    Ok(format!("export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={}\n", debian_java(arch)))
+}
