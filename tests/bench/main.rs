@@ -7,12 +7,13 @@
 mod browser;
 mod emulated;
 mod measure;
+mod runtimes;
 mod sampling;
 mod scale;
 mod servers;
 mod switches;
 
-const ON_THE_HOST: [(&str, fn()); 9] = [
+const ON_THE_HOST: [(&str, fn()); 11] = [
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
     ("redis", servers::record_redis),
@@ -22,6 +23,8 @@ const ON_THE_HOST: [(&str, fn()); 9] = [
     ("crowd", scale::crowd),
     ("growth", scale::growth),
     ("page", scale::page),
+    ("frames", runtimes::time_per_frame),
+    ("services", runtimes::services),
 ];
 const IN_GUESTS: [(&str, fn()); 2] = [("instructions", emulated::instructions), ("maps", emulated::map_memory)];
 

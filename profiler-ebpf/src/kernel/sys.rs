@@ -166,6 +166,18 @@ pub fn store<T: Copy>(word: &mut T, value: T) {
     unsafe { (&raw mut *word).write_volatile(value) }
 }
 
+/// Assigns a small structure of words. The compiler might call a `memmove` that goes byte by byte.
+#[inline(always)]
+pub fn assign<T: Copy>(into: &mut T, from: &T) {
+    const { assert!(align_of::<T>() == 8) };
+    for index in 0..size_of::<T>() / 8 {
+        // SAFETY: both consist of this many words.
+        unsafe {
+            (&raw mut *into).cast::<u64>().add(index).write_volatile((&raw const *from).cast::<u64>().add(index).read())
+        }
+    }
+}
+
 /// Adds atomically, and gives the old value.
 #[inline(always)]
 pub fn add(word: &mut u64, value: u64) -> u64 {

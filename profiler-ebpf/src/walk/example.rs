@@ -34,7 +34,8 @@ pub extern "C" fn step_example(scratch: *mut Scratch, _: *mut Window, workspace:
 /// In the interpreter's function, pushes the call that it is running. The native frame then goes below that.
 #[inline(always)]
 fn push_call(scratch: &mut Scratch, workspace: &mut Workspace) -> Option<()> {
-    if workspace.begin(scratch, FrameKind::EXAMPLE) {
+    if !scratch.turns.has_begun(FrameKind::EXAMPLE) {
+        workspace.begin(scratch, FrameKind::EXAMPLE);
         sys::copy(&mut workspace.states.example.layout, &runtime::layout(scratch.mapping.first.object)?.words);
         let variable = workspace.states.example.layout.innermost_call.wrapping_add(scratch.mapping.bias());
         workspace.states.example.call = workspace.read(variable)?;

@@ -150,6 +150,20 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
     }
     let index = mappings.found % RECENT as u64;
     mappings.found += 1;
+    let (object, file) = (ObjectId(describe_mapping(mappings, index)), mappings.member(offset!(vma_file)));
+    if object != ObjectId::VDSO {
+        let (start, end) = (mappings.member(offset!(vma_start)), mappings.member(offset!(vma_end)));
+        objects::announce_mapped(&mut mappings.announcement, object.0, file, start, end);
+    }
+    index
+}
+
+/// Puts the mapping that was last found at `index` in `recent`, and gives its object's id.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn describe_mapping(mappings: *mut Mappings, index: u64) -> u64 {
+    // SAFETY: it is part of a map value, or null.
+    let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
     let [start, end, file] = [offset!(vma_start), offset!(vma_end), offset!(vma_file)].map(|at| mappings.member(at));
     let first = if file != 0 {
         // No file system has code so far into a file. The mask keeps a frame's position from running into its kind.
@@ -160,15 +174,11 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
     } else {
         Frame::new(FrameKind::GENERATED, mappings.process.id(), start)
     };
-    let object = first.object;
-    let layout = if first.kind() == FrameKind::NATIVE { runtime::layout(object) } else { runtime::layout_of_process() };
+    let layout =
+        if first.kind() == FrameKind::NATIVE { runtime::layout(first.object) } else { runtime::layout_of_process() };
     let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind);
-    let mapping = Mapping { start, len: end - start, first, runtime };
-    mappings.recent[sys::opaque(index) as usize % RECENT] = mapping;
-    if object != ObjectId::VDSO {
-        objects::announce_mapped(&mut mappings.announcement, object.0, file, start, end);
-    }
-    index
+    mappings.recent[sys::opaque(index) as usize % RECENT] = Mapping { start, len: end - start, first, runtime };
+    first.object.0
 }
 
 /// Userspace maps a file and runs this with the address, to learn the id by which samples will refer to that file.

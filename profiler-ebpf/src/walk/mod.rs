@@ -18,10 +18,10 @@ mod workspace;
 
 use profiler_common::config::user_stacks;
 use profiler_common::frame::{DEEP_STACK_PARTS, USER_FRAMES};
-use profiler_common::records::stack as flags;
+use profiler_common::records::{kind, stack as flags};
 use profiler_common::runtimes::FrameKind;
 
-use crate::kernel::sys::{self, Loop, Typed};
+use crate::kernel::sys::{self, Loop};
 use crate::kernel::task::Task;
 use crate::settings::config;
 use scratch::Scratch;
@@ -57,17 +57,17 @@ fn step_of_runtime(scratch: &mut Scratch, window: &mut Window, workspace: *mut W
     }
 }
 
-/// Fills the stack in `scratch` from its registers, which are those of `task`, the current one. `mm` is its memory.
+/// Fills the stack in `scratch` from its registers, which are those of the current task. Says whether that task has a user
+/// stack.
+///
+/// All calls below a program share 512 bytes of stack, and the deepest are below the loop. So what comes before and after
+/// that has functions of its own.
 #[inline(always)]
-fn walk(scratch: &mut Scratch, task: Task, mm: Typed) {
-    scratch.mappings.begin(mm);
-    scratch.empty();
-    scratch.turns.begin();
-    (scratch.parts, scratch.stack.header.detail) = (0, 0);
-    let Some(window) = window::at(scratch.slot as u32) else { return };
-    let thread = task.tid();
-    let place = sys::opaque(thread.into()) as usize % scratch.stack_tops.len();
-    window.begin(thread, &scratch.stack_tops[place]);
+fn walk(scratch: &mut Scratch) -> bool {
+    let Some(window) = window::at(scratch.slot as u32) else { return false };
+    if begin_walk(scratch, window) == STOP {
+        return false;
+    }
     // Most native stacks need only these steps, which then take no loop.
     let mut outcome = GO_ON;
     for _ in 0..STEPS_PER_ROUND {
@@ -83,7 +83,26 @@ fn walk(scratch: &mut Scratch, task: Task, mm: Typed) {
     if scratch.turns.is_broken != 0 {
         scratch.stack.header.detail &= !flags::WHOLE;
     }
-    scratch.stack_tops[place] = window.end(thread, scratch.registers.sp);
+    let thread = Task::current().tid();
+    *scratch.stack_top(thread) = window.end(thread, scratch.registers.sp);
+    true
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn begin_walk(scratch: *mut Scratch, window: *mut Window) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return STOP };
+    let task = Task::current();
+    if task.is_kernel_thread() || task.memory().address() == 0 {
+        return STOP;
+    }
+    scratch.mappings.begin(task.memory());
+    scratch.empty();
+    scratch.turns.begin();
+    (scratch.parts, scratch.stack.header.kind, scratch.stack.header.detail) = (0, kind::USER_STACK, 0);
+    window.begin(task.tid(), scratch.stack_top(task.tid()));
+    GO_ON
 }
 
 /// A round of a loop costs a call, which the mitigations of some CPUs make as slow as two frames.
@@ -153,14 +172,14 @@ extern "C" fn take_step(scratch: *mut Scratch, window: *mut Window) -> u64 {
     let skidded = || config!(precise) != 0 && sys::load(&scratch.precise_pc) != 0;
     let address = if skidded() { scratch.precise_pc } else { scratch.registers.instruction() };
     // What is not in executable memory is no return address.
-    let Some(&mapping) = scratch.mappings.at(address) else { return STOP };
-    scratch.mapping = mapping;
+    let Some(mapping) = scratch.mappings.at(address) else { return STOP };
+    sys::assign(&mut scratch.mapping, mapping);
     let outcome = if skidded() {
-        scratch.push(mapping.frame_at(address));
+        scratch.push(scratch.mapping.frame_at(address));
         (scratch.precise_pc, scratch.stack.header.detail) = (0, flags::SKID);
         GO_ON
-    } else if scratch.turns.is_runtimes(&mapping) && scratch.turns.next() == BY_MAPPING {
-        scratch.turns.give_to(mapping.runtime());
+    } else if scratch.turns.is_runtimes(&scratch.mapping) && scratch.turns.next() == BY_MAPPING {
+        scratch.turns.give_to(scratch.mapping.runtime());
         return AGAIN;
     } else {
         scratch.turns.give_to(BY_MAPPING);

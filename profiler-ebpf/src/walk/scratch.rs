@@ -42,7 +42,7 @@ pub struct Scratch {
     pub last_segment: u64,
     pub mappings: Mappings,
     /// By thread id, modulo their number.
-    pub stack_tops: [StackTop; 64],
+    stack_tops: [StackTop; 64],
     pub rules: Rules,
     /// The record to send. It is last, so that a walk touches no more of it than its own frames.
     pub stack: Record<[Frame; USER_FRAMES]>,
@@ -58,6 +58,12 @@ impl Scratch {
         self.stack.body[sys::opaque(depth) as usize % USER_FRAMES] = frame;
         sys::store(&mut self.depth, depth + 1);
         self.hash = hash::mix(self.hash, frame.fingerprint());
+    }
+
+    /// It may be about another thread.
+    #[inline(always)]
+    pub fn stack_top(&mut self, thread: u32) -> &mut StackTop {
+        &mut self.stack_tops[sys::opaque(thread.into()) as usize % self.stack_tops.len()]
     }
 
     /// Drops all frames.

@@ -87,14 +87,7 @@ extern "C" fn registers_at_entry(registers: *mut Registers) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn user_stack(slot: u32) -> u64 {
-    let (task, Some(scratch)) = (Task::current(), scratch::at(slot)) else { return 0 };
-    let mm = task.memory();
-    if task.is_kernel_thread() || mm.address() == 0 {
-        return 0;
-    }
-    scratch.stack.header.kind = records::kind::USER_STACK;
-    super::walk(scratch, task, mm);
-    publish_frames(scratch)
+    scratch::at(slot).map_or(0, |scratch| if super::walk(scratch) { publish_frames(scratch) } else { 0 })
 }
 
 /// The kernel's own walker gives bare addresses, which take the place of the frames in the record.

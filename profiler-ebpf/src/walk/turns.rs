@@ -63,12 +63,14 @@ impl Turns {
             && (mapping.first.kind() != FrameKind::NATIVE || self.done_with_file & mapping.runtime().bit() == 0)
     }
 
-    /// Says whether this is the runtime's first turn in this walk.
     #[inline(always)]
-    pub fn is_first(&mut self, kind: FrameKind) -> bool {
-        let begun = self.begun;
+    pub fn has_begun(&self, kind: FrameKind) -> bool {
+        self.begun & kind.bit() != 0
+    }
+
+    #[inline(always)]
+    pub fn begin_runtime(&mut self, kind: FrameKind) {
         self.begun |= kind.bit();
-        begun & kind.bit() == 0
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -27,12 +28,16 @@ const BTF_FEATURES: BtfFeatures = BtfFeatures::new(true, true, true, true, true,
 
 /// The names of the runtimes' steps begin with this. They are left out of the programs unless they are asked for.
 pub const OPTIONAL: &str = "step_";
+/// The names of the maps that only those steps use begin with this. They are made when the first step is asked for.
+const OPTIONAL_MAP: &str = "STEP_";
 
 /// The maps of an object, and all else that is needed to load its programs.
 pub(super) struct Loader {
     file: Cow<'static, [u8]>,
     btf: OwnedFd,
     maps: HashMap<String, Map>,
+    /// Each as it is declared, and in the kernel once it has been made.
+    optional_maps: HashMap<String, (aya_obj::Map, OnceLock<Map>)>,
 }
 
 /// A map in the kernel, with the sizes that it was made with.
@@ -75,9 +80,13 @@ impl Loader {
         }
         let make = || {
             let made = |(name, map): (&String, _)| Ok((name.clone(), make_map(name, map).context(name.clone())?));
-            let maps = code.maps.iter().map(made).collect::<Result<_>>()?;
+            let (optional, needed): (Vec<_>, Vec<_>) =
+                code.maps.iter().partition(|(name, _)| name.starts_with(OPTIONAL_MAP));
+            let maps = needed.into_iter().map(made).collect::<Result<_>>()?;
+            let optional_maps =
+                optional.into_iter().map(|(name, map)| (name.clone(), (map.clone(), OnceLock::new()))).collect();
             let types = code.btf.as_ref().context("the object has no BTF")?.to_bytes();
-            anyhow::Ok(Self { file, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps })
+            anyhow::Ok(Self { file, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps, optional_maps })
         };
         let loader = make().context(
             "cannot make the eBPF maps; this needs CAP_BPF and CAP_PERFMON outside any user namespace, and free memory",
@@ -92,6 +101,9 @@ impl Loader {
 
     /// Links the programs anew, with the optional functions that are `wanted`.
     pub fn link(&self, wanted: &[String]) -> Result<Linked> {
+        for (name, (declared, made)) in self.optional_maps.iter().filter(|(_, (_, made))| made.get().is_none()) {
+            let _ = made.set(make_map(name, declared).context(name.clone())?);
+        }
         self.relocate(parse(&self.file)?, wanted)
     }
 
@@ -101,7 +113,10 @@ impl Loader {
         }
         let (declared, text) =
             (std::mem::take(&mut code.maps), code.functions.keys().map(|&(section, _)| section).collect());
-        code.relocate_maps(declared.iter().map(|(name, map)| (&**name, self.maps[name].fd.as_raw_fd(), map)), &text)?;
+        // Code that refers to a map which has not been made is not linked.
+        let made = |name| self.maps.get(name).or_else(|| self.optional_maps[name].1.get());
+        let descriptor = |name| made(name).map_or(-1, |map| map.fd.as_raw_fd());
+        code.relocate_maps(declared.iter().map(|(name, map)| (&**name, descriptor(name), map)), &text)?;
         for function in code.functions.values_mut() {
             if function.name.starts_with(OPTIONAL) && !wanted.contains(&function.name) {
                 empty(function)?;
@@ -205,6 +220,51 @@ fn verdict(request: &sys::ProgramLoad) -> String {
 mod tests {
     use object::read::elf::{FileHeader, SectionHeader};
     use object::{LittleEndian as Le, elf};
+
+    /// The most calls that nest from the function at `start`, and the most stack that they take together, as Linux 6.1 counts it.
+    fn deepest(code: &[super::bpf_insn], start: usize) -> [usize; 2] {
+        const CALL: u8 = 0x85;
+        const LOAD_IMMEDIATE: u8 = 0x18;
+        const MOVE: u8 = 0xbf;
+        const ADD: u8 = 0x07;
+        const FRAME_POINTER: u8 = 10;
+        let callee = |at: usize| {
+            let is_function = matches!((code[at].code, code[at].src_reg()), (CALL, 1) | (LOAD_IMMEDIATE, 4));
+            is_function.then(|| (at + 1).wrapping_add_signed(code[at].imm as isize))
+        };
+        let end = (0..code.len()).filter_map(callee).filter(|&other| other > start).min().unwrap_or(code.len());
+        let (mut bytes, mut points_at_stack) = (1, [false; 16]);
+        for it in &code[start..end] {
+            let is_on_stack = [it.src_reg(), it.dst_reg()].contains(&FRAME_POINTER);
+            let was_copy =
+                std::mem::replace(&mut points_at_stack[it.dst_reg() as usize], it.code == MOVE && is_on_stack);
+            bytes = bytes.max(if was_copy && it.code == ADD {
+                -it.imm
+            } else {
+                -i32::from(it.off) * i32::from(is_on_stack)
+            });
+        }
+        let callees: std::collections::BTreeSet<_> = (start..end).filter_map(callee).collect();
+        let below = callees.into_iter().map(|callee| deepest(code, callee));
+        let [calls, stack] = below.fold([0, 0], |most, one| [most[0].max(one[0]), most[1].max(one[1])]);
+        [calls + 1, stack + (bytes as usize).next_multiple_of(32)]
+    }
+
+    /// Newer kernels allow more, and the verifier counts only the code that a capture's settings leave.
+    #[test]
+    fn every_program_fits_the_oldest_kernels_stack() {
+        for name in ["x86_64", "aarch64"] {
+            let file = std::fs::read(format!("{}/objects/{name}.o", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            let mut object = super::parse(&file).unwrap();
+            object.relocate_calls(&object.functions.keys().map(|&(section, _)| section).collect()).unwrap();
+            let code = |program: &aya_obj::Program| &object.functions[&program.function_key()].instructions;
+            for (name, program) in &object.programs {
+                let [calls, bytes] = deepest(code(program), 0);
+                assert!(calls <= 8 && bytes <= 512, "{name} nests {calls} calls, which take {bytes} bytes");
+            }
+            assert!(deepest(code(&object.programs["overflow"]), 0) >= [7, 400]);
+        }
+    }
 
     /// Without it, two threads in a timed function can share the program's variables, on a kernel that preempts.
     #[test]

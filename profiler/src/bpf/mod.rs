@@ -112,7 +112,8 @@ impl Kernel {
             .map("RING", ring_bytes)
             .map("KNOWN_STACKS", when(config.stacks != 0, tables::STACK_BUCKETS))
             .map("WINDOWS", walks)
-            .map("WORKSPACES", walks);
+            .map("WORKSPACES", walks)
+            .map("STEP_GROUPS", walks);
         if config.stacks != 0 {
             Identifier::need(&mut needs, cpus);
         }

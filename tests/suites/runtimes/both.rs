@@ -107,7 +107,12 @@ fn corrupted_structures_give_no_wrong_name() {
         for stack in profile.stacks().filter(is_spoiling) {
             let named: Vec<_> = stack.managed().into_iter().filter(|&name| name != "[unknown]").collect();
             assert!(named.iter().all(|name| true_stack.contains(name)), "{named:?}");
-            assert!(stack.has("[truncated]") || stack.managed().len() == true_stack.len(), "{:?}", stack.managed());
+            // A chain that ends early is all that a greenlet has too, so only its outermost frames may be missing unmarked.
+            let mut pairs = stack.managed().into_iter().rev().zip(true_stack.iter().rev());
+            assert!(
+                stack.has("[truncated]") || pairs.all(|(name, right)| [right, "[unknown]"].contains(&name)),
+                "{named:?}"
+            );
         }
         assert!(profile.count(|stack| is_spoiling(stack) && stack.managed() != true_stack) > 50);
     }

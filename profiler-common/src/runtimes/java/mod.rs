@@ -117,6 +117,9 @@ pub struct Layout {
     pub nmethod_method: u16,
     pub nmethod_verified_entry: u16,
     pub nmethod_deopt_handlers: [u16; 2],
+    /// Between these two lie the trampolines through which some of its calls go.
+    pub nmethod_stubs: u16,
+    pub nmethod_exception_handler: u16,
     pub nmethod_original_pc: u16,
     pub nmethod_immutable_data: u16,
     pub nmethod_pcs: u16,
@@ -141,7 +144,7 @@ pub struct Layout {
     pub class_name: u16,
     pub symbol_length: u16,
     pub symbol_body: u16,
-    pub padding: [u16; 3],
+    pub padding: u16,
 }
 
 impl Layout {

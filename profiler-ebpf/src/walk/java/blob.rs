@@ -47,6 +47,13 @@ impl Blob {
         }
     }
 
+    /// Whether `pc` is in a trampoline, which a call from this method has just entered.
+    #[inline(always)]
+    pub fn has_trampoline_at(&self, layout: &Layout, pc: u64) -> bool {
+        let [start, end] = [layout.nmethod_stubs, layout.nmethod_exception_handler].map(|at| self.header.u32(at));
+        (start..end).contains(&pc.wrapping_sub(self.address))
+    }
+
     #[inline(always)]
     pub fn verified_entry(&self, layout: &Layout) -> u64 {
         match layout.debug_data {

@@ -17,13 +17,31 @@ use crate::walk::{GO_ON, publish};
 /// The call stub has its frame from about this far before its call to this far after it.
 const CALL_STUB_REACH: u64 = 256;
 
+/// What [`take_java_method`] gives if the blob is no method.
+const STUB: u64 = u64::MAX;
+
 #[inline(always)]
 pub fn take_compiled_frame(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> u64 {
-    take(scratch, window, workspace).unwrap_or(INVALID)
+    match take_java_method(scratch, window, workspace) {
+        STUB => take_java_stub(scratch, window, workspace),
+        outcome => outcome,
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn take_java_method(scratch: *mut Scratch, window: *mut Window, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(window), Some(workspace)) =
+        (unsafe { (scratch.as_mut(), window.as_mut(), workspace.as_mut()) })
+    else {
+        return INVALID;
+    };
+    take_method(scratch, window, workspace).unwrap_or(INVALID)
 }
 
 #[inline(always)]
-fn take(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> Option<u64> {
+fn take_method(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> Option<u64> {
     let is_interrupted = scratch.registers.origin == origin::INTERRUPT;
     // The address is changed so that it cannot be taken for a method that was met.
     if let Some(met) = workspace.met(!scratch.registers.pc).filter(|_| !is_interrupted) {
@@ -33,7 +51,10 @@ fn take(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -
     (find_java_blob(workspace, scratch.registers.pc) != 0).then_some(())?;
     let super::State { layout, blob, .. } = &workspace.states.java;
     if !blob.is_method(layout) {
-        return Some(take_java_stub(scratch, window, workspace));
+        return Some(STUB);
+    }
+    if is_interrupted && blob.has_trampoline_at(layout, scratch.registers.pc) {
+        return Some(guess::begin(scratch, workspace, Shape::ENTERED, 0, expected::ANYTHING));
     }
     let frame_bytes = blob.frame_bytes(layout);
     // A method that has been deoptimised returns to a handler, and its frame has the address that it would have returned to.

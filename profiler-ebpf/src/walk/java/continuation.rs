@@ -104,7 +104,8 @@ pub extern "C" fn take_next_chunk(scratch: *mut Scratch, workspace: *mut Workspa
     for _ in 0..sys::opaque(MOST_EMPTY) {
         let Chunk { end, next, carrier_pc, carrier_sp } = &mut workspace.states.java.chunk;
         if *next == 0 {
-            scratch.registers = Registers { pc: *carrier_pc, sp: *carrier_sp, fp: 0, lr: 0, origin: origin::TABLE };
+            let carrier = Registers { pc: *carrier_pc, sp: *carrier_sp, fp: 0, lr: 0, origin: origin::TABLE };
+            sys::assign(&mut scratch.registers, &carrier);
             *end = 0;
             return AGAIN;
         }

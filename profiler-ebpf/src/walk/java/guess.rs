@@ -104,7 +104,8 @@ extern "C" fn begin_java_guess(scratch: *mut Scratch, workspace: *mut Workspace)
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return 0 };
     read_spare(scratch, &mut workspace.states.java);
     let guess = &mut workspace.states.java.guess;
-    (guess.at, guess.depth, guess.hash, guess.parts) = (scratch.registers, scratch.depth, scratch.hash, scratch.parts);
+    sys::assign(&mut guess.at, &scratch.registers);
+    (guess.depth, guess.hash, guess.parts) = (scratch.depth, scratch.hash, scratch.parts);
     if guess.unproven == 0 {
         (guess.sure_depth, guess.sure_hash) = (scratch.depth, scratch.hash);
     }

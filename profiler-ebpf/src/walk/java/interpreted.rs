@@ -8,6 +8,7 @@ use super::blob::{find_java_blob, identify_java_stub};
 use super::method::{self, Identified};
 use super::{INVALID, JAVA, continuation, expected, guess, leave};
 use crate::kernel::arch::ARCH;
+use crate::kernel::sys;
 use crate::walk::scratch::Scratch;
 use crate::walk::window::Window;
 use crate::walk::workspace::Workspace;
@@ -36,9 +37,29 @@ pub fn is_frame(window: &mut Window, workspace: &mut Workspace, sp: u64, fp: u64
         && window.read(fp - METHOD).is_some_and(|address| method::read_java_method(workspace, address) != 0)
 }
 
+#[inline(always)]
+pub fn take_interpreted_frame(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> u64 {
+    if scratch.registers.origin == origin::INTERRUPT && guess_without_frame(scratch, workspace) != 0 {
+        return INVALID;
+    }
+    take_interpreters_frame(scratch, window, workspace)
+}
+
+/// Begins a guess, and gives 1, if the interpreter has no frame for the method that it is entering or leaving.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn take_interpreted_frame(scratch: *mut Scratch, window: *mut Window, workspace: *mut Workspace) -> u64 {
+extern "C" fn guess_without_frame(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return 0 };
+    let Some(shape) = shape_without_frame(scratch, workspace) else { return 0 };
+    push_interpreter(scratch, workspace);
+    guess::begin(scratch, workspace, shape, 0, expected::JAVA_CALL);
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn take_interpreters_frame(scratch: *mut Scratch, window: *mut Window, workspace: *mut Workspace) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(window), Some(workspace)) =
         (unsafe { (scratch.as_mut(), window.as_mut(), workspace.as_mut()) })
@@ -51,26 +72,22 @@ pub extern "C" fn take_interpreted_frame(scratch: *mut Scratch, window: *mut Win
 #[inline(always)]
 fn take(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> Option<u64> {
     let is_interrupted = scratch.registers.origin == origin::INTERRUPT;
-    if is_interrupted && let Some(shape) = shape_without_frame(scratch, workspace) {
-        push_interpreter(scratch, workspace);
-        return Some(guess::begin(scratch, workspace, shape, 0, expected::JAVA_CALL));
-    }
     let (fp, height) = (scratch.registers.fp, scratch.registers.fp.wrapping_sub(scratch.registers.sp));
     (height < LARGEST_FRAME).then_some(())?;
     let is_complete = !is_interrupted || height > BYTECODE;
-    let state = &workspace.states.java;
-    let (running, is_entering) = (state.guess.spare.bytecode, state.layout.method_entries.holds(scratch.registers.pc));
-    let mut sender_sp = window.read(fp.wrapping_sub(SENDER_SP))?;
-    match is_complete.then(|| read_frame(window, workspace, fp)).flatten() {
+    let found = is_complete.then(|| read_frame(window, workspace, fp)).flatten();
+    let (mut sender_sp, state) = (window.read(fp.wrapping_sub(SENDER_SP))?, &workspace.states.java);
+    let is_interrupted = sys::load(&scratch.registers.origin) == origin::INTERRUPT;
+    match found {
         Some((method, saved)) => {
-            let position = method.position_of(running).filter(|_| is_interrupted).unwrap_or(saved);
+            let position = method.position_of(state.guess.spare.bytecode).filter(|_| is_interrupted).unwrap_or(saved);
             scratch.push(Frame::new(JAVA, method.id(), position));
         }
-        None if is_interrupted && is_entering => {
-            push_interpreter(scratch, workspace);
-            if height < SENDER_SP || ARCH == Arch::Arm64 {
-                sender_sp = workspace.states.java.guess.spare.sender_sp;
+        None if is_interrupted && state.layout.method_entries.holds(scratch.registers.pc) => {
+            if fp.wrapping_sub(scratch.registers.sp) < SENDER_SP || ARCH == Arch::Arm64 {
+                sender_sp = state.guess.spare.sender_sp;
             }
+            push_interpreter(scratch, workspace);
         }
         None => return None,
     }

@@ -64,17 +64,19 @@ impl Identified {
 /// Fails if there is no method at `address`.
 #[inline(always)]
 pub fn identify(workspace: &mut Workspace, address: u64) -> Option<Identified> {
-    if workspace.met(address).is_none() {
+    let meet = |workspace: &mut Workspace| {
         identify_java_method(workspace, address);
-    }
-    workspace.met(address).map(Identified)
+        workspace.met(address)
+    };
+    workspace.met(address).or_else(|| meet(workspace)).map(Identified)
 }
 
+/// Has the walk meet the method at `address`, if there is one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) -> u64 {
+pub extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) -> u64 {
     // SAFETY: it is a map value or null.
-    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let Some(workspace) = unsafe { workspace.as_mut() }.filter(|it| it.met(address).is_none()) else { return 0 };
     let key = Key(read_java_method(workspace, address));
     if key.0 == 0 {
         return 0;

@@ -56,8 +56,8 @@ pub extern "C" fn step_java(scratch: *mut Scratch, window: *mut Window, workspac
     else {
         return STOP;
     };
-    if workspace.begin(scratch, JAVA) {
-        begin(scratch, workspace);
+    if !scratch.turns.has_begun(JAVA) {
+        begin_java(scratch, workspace);
     }
     let (layout, pc) = (&workspace.states.java.layout, scratch.registers.pc);
     let outcome = if layout.interpreter.holds(pc) {
@@ -76,11 +76,16 @@ pub extern "C" fn step_java(scratch: *mut Scratch, window: *mut Window, workspac
     outcome
 }
 
-#[inline(always)]
-fn begin(scratch: &mut Scratch, workspace: &mut Workspace) {
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn begin_java(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return 0 };
+    workspace.begin(scratch, JAVA);
     let state = &mut workspace.states.java;
     scratch.turns.done_with_file(JAVA);
-    (state.expected, state.chunk.end) = (expected::ANYTHING, 0);
+    sys::store(&mut state.expected, expected::ANYTHING);
+    state.chunk.end = 0;
     state.guess.confirm(true);
     match runtime::layout_of_process() {
         // Userspace gives a layout of another kind to a process whose tables it cannot read, so as not to be asked again.
@@ -91,6 +96,7 @@ fn begin(scratch: &mut Scratch, workspace: &mut Workspace) {
             state.layout.interpreter.len = 0;
         }
     }
+    0
 }
 
 /// Moves the registers to the caller, whose stack pointer is `sp`. The frame pointer is saved at `record`, and the return
@@ -102,7 +108,7 @@ fn leave(scratch: &mut Scratch, window: &mut Window, state: &mut State, record: 
     if state.chunk.end != 0 {
         fp = record.wrapping_add(fp << 3);
     }
-    scratch.registers = Registers { pc: unsigned(ARCH, pc), sp, fp, lr: 0, origin: origin::TABLE };
+    sys::assign(&mut scratch.registers, &Registers { pc: unsigned(ARCH, pc), sp, fp, lr: 0, origin: origin::TABLE });
     state.expected = expected::JAVA_CALL;
     Some(AGAIN)
 }

@@ -4,7 +4,7 @@
 //! scope that it is inlined in. These tables go when the code does, so they are read at once, and the frames are sent as a
 //! part. For an address between two entries the next one is taken.
 
-use profiler_common::frame::Frame;
+use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
 use profiler_common::records::{Record, kind};
 use profiler_common::runtimes::java::{debug_data, unsigned5};
@@ -31,6 +31,8 @@ pub struct Scopes {
     /// The addresses of the scopes and of the list of methods.
     data: u64,
     methods: u64,
+    /// In the scope that was last read.
+    position: u64,
     depth: u64,
     hash: u64,
     record: Record<[Frame; MOST_INLINED]>,
@@ -119,43 +121,57 @@ pub fn site(workspace: &mut Workspace, is_exact: bool) -> Option<Site> {
     let scopes = &mut workspace.states.java.scopes;
     (scopes.depth, scopes.hash) = (0, hash::mix(config!(seed), JAVA.bit()));
     for _ in 0..sys::opaque(MOST_INLINED as u64) {
-        match add_java_scope(workspace) {
+        let address = next_java_scope(workspace);
+        method::identify_java_method(workspace, address);
+        match add_java_scope(workspace, address) {
             MORE => {}
-            LAST => {
-                let id = Some(publish_java_site(workspace)).filter(|&id| id != UNSENT)?;
-                return Some(Site(if is_exact { id } else { id & !Site::EXACT }));
-            }
-            _ => break,
+            UNSENT => break,
+            id => return Some(Site(if is_exact { id } else { id & !Site::EXACT })),
         }
     }
     None
 }
 
-const MORE: u64 = 1;
-const LAST: u64 = 2;
-
+/// Reads a scope, and moves on to the one that it is inlined in. Gives the address of its method, or 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_java_scope(workspace: *mut Workspace) -> u64 {
+extern "C" fn next_java_scope(workspace: *mut Workspace) -> u64 {
     // SAFETY: it is a map value or null.
-    unsafe { workspace.as_mut() }.and_then(add_scope).unwrap_or(0)
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let super::State { layout, blob, scopes, .. } = &mut workspace.states.java;
+    if scopes.scope == 0 {
+        scopes.position = 0;
+        return blob.header.u64(layout.nmethod_method);
+    }
+    let Some([outer, number, position]) = read_scope(workspace) else { return 0 };
+    let scopes = &mut workspace.states.java.scopes;
+    (scopes.scope, scopes.position) = (outer, position);
+    let place = scopes.methods.wrapping_add(8 * number).wrapping_sub(8);
+    workspace.read(place).unwrap_or(0)
 }
 
-#[inline(always)]
-fn add_scope(workspace: &mut Workspace) -> Option<u64> {
-    let own = workspace.states.java.blob.header.u64(workspace.states.java.layout.nmethod_method);
-    let (mut address, mut position) = (own, 0);
-    if workspace.states.java.scopes.scope != 0 {
-        let (outer, index);
-        [outer, index, position] = read_scope(workspace)?;
-        workspace.states.java.scopes.scope = outer;
-        address = workspace.read(workspace.states.java.scopes.methods.wrapping_add(8 * index).wrapping_sub(8))?;
-    }
-    let id = method::identify(workspace, address)?.id();
-    let (scopes, frame) = (&mut workspace.states.java.scopes, Frame::new(JAVA, id, position));
+const MORE: u64 = 0;
+
+/// Adds the frame of the scope that was last read, whose method has been met at `address`. After the outermost it gives
+/// the id of the site, or [`UNSENT`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_java_scope(workspace: *mut Workspace, address: u64) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return UNSENT };
+    let Some(method) = workspace.met(address) else { return UNSENT };
+    let super::State { layout, blob, scopes, .. } = &mut workspace.states.java;
+    let frame = Frame::new(JAVA, ObjectId(method.id), scopes.position);
     scopes.record.body[sys::opaque(scopes.depth) as usize % MOST_INLINED] = frame;
     (scopes.depth, scopes.hash) = (scopes.depth + 1, hash::mix(scopes.hash, frame.fingerprint()));
-    if scopes.scope != 0 { Some(MORE) } else { (address == own).then_some(LAST) }
+    if scopes.scope != 0 {
+        return MORE;
+    } else if address != blob.header.u64(layout.nmethod_method) {
+        return UNSENT;
+    }
+    (scopes.record.header.kind, scopes.record.header.detail) = (kind::USER_STACK, 0);
+    let bytes = sys::opaque(scopes.depth).min(MOST_INLINED as u64) * size_of::<Frame>() as u64;
+    publish::send(hash::finish(scopes.hash), &mut scopes.record.header, bytes)
 }
 
 /// The scope that it is inlined in, its method's number in the list, and its position.
@@ -171,15 +187,4 @@ fn read_scope(workspace: &mut Workspace) -> Option<[u64; 3]> {
         (low, high) = (low >> (bits % 64) | high << ((64 - bits) % 64), high >> (bits % 64));
         number.into()
     }))
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn publish_java_site(workspace: *mut Workspace) -> u64 {
-    // SAFETY: it is a map value or null.
-    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return UNSENT };
-    let Scopes { depth, hash, record, .. } = &mut workspace.states.java.scopes;
-    (record.header.kind, record.header.detail) = (kind::USER_STACK, 0);
-    let bytes = sys::opaque(*depth).min(MOST_INLINED as u64) * size_of::<Frame>() as u64;
-    publish::send(hash::finish(*hash), &mut record.header, bytes)
 }

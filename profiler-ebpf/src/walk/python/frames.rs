@@ -4,8 +4,9 @@ use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
 use profiler_common::runtimes::python::{Layout, calls};
 
 use super::code::{self, HIDDEN, INVALID};
-use super::{PYTHON, thread};
+use super::{PYTHON, STEP_GROUPS, thread};
 use crate::kernel::sys;
+use crate::tables::maps::Map;
 use crate::walk::scratch::Scratch;
 use crate::walk::window::Window;
 use crate::walk::workspace::Workspace;
@@ -27,12 +28,13 @@ pub extern "C" fn collect_python_frames(scratch: *mut Scratch, stack: *mut Windo
     else {
         return GO_ON;
     };
+    let Some(group) = STEP_GROUPS.at(scratch.slot as u32) else { return GO_ON };
     for _ in 0..sys::opaque(COLLECTED_PER_TURN) {
         sys::forget_memory(stack, workspace);
         if workspace.states.python.frame == 0 && thread::find_next(workspace).is_none() {
             return GO_ON;
         }
-        match collect_one(stack, workspace) {
+        match collect_one(stack, workspace, group) {
             Some(AGAIN) => {}
             Some(_) => return GO_ON,
             None => {
@@ -60,7 +62,7 @@ fn window_of<'a>(address: u64, layout: &Layout, own: &'a mut Window, stack: &'a 
 
 /// Gives [`GO_ON`] if the frame ends its group, and fails if it is no frame.
 #[inline(always)]
-fn collect_one(stack: &Window, workspace: &mut Workspace) -> Option<u64> {
+fn collect_one(stack: &Window, workspace: &mut Workspace, group: &mut [Frame; USER_FRAMES]) -> Option<u64> {
     let state = &mut workspace.states.python;
     let (layout, address) = (&state.layout, state.frame);
     let window = window_of(address, layout, &mut state.window, stack)?;
@@ -86,7 +88,7 @@ fn collect_one(stack: &Window, workspace: &mut Workspace) -> Option<u64> {
         return None;
     }
     if id != HIDDEN {
-        state.group[place] = Frame::new(PYTHON, ObjectId(id), u64::from(offset.wrapping_add(2) as u32));
+        group[place] = Frame::new(PYTHON, ObjectId(id), u64::from(offset.wrapping_add(2) as u32));
         state.collected += 1;
     }
     match state.layout.calls {

@@ -7,6 +7,8 @@ mod code;
 mod frames;
 mod thread;
 
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
 use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::runtimes::python::{Layout, calls};
@@ -18,6 +20,7 @@ use super::workspace::cache::Key;
 use super::workspace::{Buffer, Workspace};
 use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
 use crate::kernel::sys;
+use crate::tables::maps::Map;
 
 const PYTHON: FrameKind = FrameKind::PYTHON;
 
@@ -31,6 +34,10 @@ mod phase {
 
 /// Frames that one turn pushes.
 const PUSHED_PER_TURN: usize = 16;
+
+/// By scratch slot, the frames of the group.
+#[map]
+static STEP_GROUPS: Array<[Frame; USER_FRAMES]> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
 pub struct State {
@@ -53,7 +60,6 @@ pub struct State {
     code: Buffer<256>,
     /// Over the interpreter's frames, which from 3.11 lie one above the other.
     window: Window,
-    group: [Frame; USER_FRAMES],
 }
 
 #[unsafe(no_mangle)]
@@ -65,7 +71,7 @@ pub extern "C" fn step_python(scratch: *mut Scratch, window: *mut Window, worksp
     else {
         return STOP;
     };
-    if workspace.begin(scratch, PYTHON) && begin_python(scratch, workspace) == STOP {
+    if !scratch.turns.has_begun(PYTHON) && begin_python(scratch, workspace) == STOP {
         scratch.turns.finish(PYTHON);
         return if scratch.turns.has_ended() { STOP } else { NATIVE };
     }
@@ -84,7 +90,10 @@ pub extern "C" fn step_python(scratch: *mut Scratch, window: *mut Window, worksp
             return AGAIN;
         }
         let state = &mut workspace.states.python;
-        (state.phase, state.collected, state.pushed, state.anchor) = (phase::COLLECTING, 0, 0, 0);
+        state.phase = phase::COLLECTING;
+        for word in [&mut state.collected, &mut state.pushed, &mut state.anchor] {
+            sys::store(word, 0);
+        }
     }
     if frames::collect_python_frames(scratch, window, workspace) == AGAIN {
         return AGAIN;
@@ -98,6 +107,7 @@ pub extern "C" fn step_python(scratch: *mut Scratch, window: *mut Window, worksp
 extern "C" fn begin_python(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return STOP };
+    workspace.begin(scratch, PYTHON);
     let Some((file, bias)) = find_interpreter(scratch, workspace.process) else { return STOP };
     let (Some(layout), state) = (runtime::layout(file), &mut workspace.states.python) else { return STOP };
     sys::copy(&mut state.layout, &layout.words);
@@ -162,11 +172,11 @@ fn wait_for_evaluator(scratch: &mut Scratch, state: &mut State) -> Option<u64> {
     }
     if state.collected != 0 {
         if scratch.depth == 0 {
-            state.in_evaluator = scratch.registers;
+            sys::assign(&mut state.in_evaluator, &scratch.registers);
         }
         return None;
     }
-    scratch.registers = state.in_evaluator;
+    sys::assign(&mut scratch.registers, &state.in_evaluator);
     scratch.empty();
     (scratch.parts, state.in_evaluator.pc) = (0, 0);
     (state.frame, state.phase) = (state.search.innermost, phase::COLLECTING);
@@ -179,7 +189,7 @@ fn wait_for_evaluator(scratch: &mut Scratch, state: &mut State) -> Option<u64> {
 extern "C" fn push_python_group(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return STOP };
-    let state = &mut workspace.states.python;
+    let (state, Some(group)) = (&mut workspace.states.python, STEP_GROUPS.at(scratch.slot as u32)) else { return STOP };
     if scratch.turns.has_ended() && state.collected != 0 && core::mem::replace(&mut state.has_gap, 1) == 0 {
         // The native frames between those so far and these are not known.
         scratch.push(Frame::new(FrameKind::GENERATED, ObjectId::NONE, 0));
@@ -196,7 +206,7 @@ extern "C" fn push_python_group(scratch: *mut Scratch, workspace: *mut Workspace
             }
             return GO_ON;
         }
-        scratch.push(state.group[sys::opaque(state.pushed) as usize % USER_FRAMES]);
+        scratch.push(group[sys::opaque(state.pushed) as usize % USER_FRAMES]);
         state.pushed += 1;
     }
     AGAIN

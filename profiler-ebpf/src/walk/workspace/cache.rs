@@ -13,7 +13,7 @@ use crate::tables::maps::Map;
 const BUCKETS: u32 = 16384;
 
 #[map]
-static OBJECT_CACHE: Array<[Entry; 4]> = Array::with_max_entries(BUCKETS, 0);
+static STEP_CACHE: Array<[Entry; 4]> = Array::with_max_entries(BUCKETS, 0);
 
 #[repr(C)]
 struct Entry {
@@ -38,7 +38,7 @@ impl Key {
 
     #[inline(always)]
     fn bucket(self) -> Option<&'static mut [Entry; 4]> {
-        OBJECT_CACHE.at(tables::bucket_of(self.0, BUCKETS))
+        STEP_CACHE.at(tables::bucket_of(self.0, BUCKETS))
     }
 
     #[inline(always)]

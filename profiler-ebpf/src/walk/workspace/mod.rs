@@ -43,6 +43,9 @@ pub struct Workspace {
     pub description: Description,
 }
 
+// The kernel makes a larger block of the slab only if it has one at hand, which a busy host may not.
+const _: () = assert!(size_of::<Workspace>() < 31 << 10);
+
 /// What the walk has found out about an address. The thread stands still meanwhile, and its frames keep their objects
 /// alive, so this needs no guard.
 #[repr(C)]
@@ -59,15 +62,15 @@ pub fn at(slot: u32) -> *mut Workspace {
 }
 
 impl Workspace {
-    /// Says whether this is the first turn of the runtime `kind`. If no other has had one either, gets ready for the walk.
+    /// Begins the first turn of the runtime `kind`. If no other has had one either, gets ready for the walk.
     #[inline(always)]
-    pub fn begin(&mut self, scratch: &mut Scratch, kind: FrameKind) -> bool {
+    pub fn begin(&mut self, scratch: &mut Scratch, kind: FrameKind) {
         if !scratch.turns.has_met_runtime() {
             (self.process, self.budget) = (scratch.mappings.process.id().0, BUDGET);
             self.pid = Task::current().pid().into();
             self.serial = hash::mix(self.serial, self.process);
         }
-        scratch.turns.is_first(kind)
+        scratch.turns.begin_runtime(kind);
     }
 
     /// Fails once the walk has spent its budget.

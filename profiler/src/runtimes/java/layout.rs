@@ -69,6 +69,8 @@ fn offsets(tables: &Tables, major: u64) -> Result<Layout, String> {
             blob("CompiledMethod::_deopt_handler_begin nmethod::_deopt_handler_offset")?,
             blob("CompiledMethod::_deopt_mh_handler_begin nmethod::_deopt_mh_handler_offset")?,
         ],
+        nmethod_stubs: blob("nmethod::_stub_offset")?,
+        nmethod_exception_handler: blob("nmethod::_exception_offset")?,
         nmethod_original_pc: blob("nmethod::_orig_pc_offset")?,
         nmethod_immutable_data: blob("nmethod::_immutable_data").unwrap_or(0),
         nmethod_pcs: blob("nmethod::_scopes_pcs_offset")?,

@@ -55,7 +55,7 @@ fn people_see_the_application_and_scripts_see_every_frame() {
             assert_eq!(shows(&["--format", "folded", "--frames", frames]), expected, "{frames}");
         }
         assert_eq!(shows(&["--format", "folded"]), [true; 3]);
-        for format in ["table", "html", "svg"] {
+        for format in ["html", "svg"] {
             assert_eq!(shows(&["--format", format])[..2], [true; 2], "{format}");
         }
         let table = report(&[]).stdout;

@@ -116,15 +116,15 @@ public final class Scenes {
     }
 
     static void mark0() {
-        Cart.spin(200);
+        Cart.spin(5_000);
     }
 
     static void mark1() {
-        Cart.spin(200);
+        Cart.spin(5_000);
     }
 
     static void mark2() {
-        Cart.spin(200);
+        Cart.spin(5_000);
     }
 
     /** Runs a new class until it is compiled, and drops it. It calls the mark that its number gives. */
@@ -137,7 +137,7 @@ public final class Scenes {
         }.define();
         try {
             Runnable work = (Runnable) made.getConstructor().newInstance();
-            for (int call = 0; call < 10_000; call++) {
+            for (int call = 0; call < 1_000; call++) {
                 work.run();
             }
         } catch (ReflectiveOperationException error) {
