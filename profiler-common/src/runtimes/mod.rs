@@ -45,6 +45,9 @@ impl FrameKind {
 pub const LONGEST_TEXT: u64 = 1024;
 pub const LONGEST_TABLE: u64 = 8192;
 
+/// Addresses about which each CPU remembers something.
+pub const RECENT_PER_CPU: u32 = 4096;
+
 /// Words that a runtime has for the addresses and offsets of one build of it.
 pub const LAYOUT_WORDS: usize = 63;
 /// Files and processes that can have a layout at once.

@@ -31,6 +31,8 @@ pub struct Layout {
 
     pub interpreter_next: u16,
     pub interpreter_threads: u16,
+    /// From 3.14, how many code objects it has dropped.
+    pub interpreter_dropped: u16,
 
     pub thread_next: u16,
     /// The thread's `pthread_t`, which is the last member that is read.
@@ -73,5 +75,4 @@ pub struct Layout {
     pub wide_characters: u16,
     /// The bit of a string's `state` at which `kind` begins. `compact` and `ascii` follow it.
     pub kind_bit: u16,
-    pub padding: u16,
 }

@@ -21,6 +21,7 @@ mod layout {
     /// Registers of HotSpot's interpreter: `r13`, `rbx` and `rax`.
     pub const JAVA_BYTECODE: u32 = 16;
     pub const JAVA_RESTORED_SP: u32 = 40;
+    pub const JAVA_METHOD: u32 = JAVA_RESTORED_SP;
     pub const JAVA_RETURN: u32 = 80;
 }
 
@@ -38,9 +39,10 @@ mod layout {
     pub const FLAGS: u32 = MODE;
     /// `x28`.
     pub const GOROUTINE: u32 = 224;
-    /// `x22`, `x20` and the link register.
+    /// `x22`, `x20`, `x12` and the link register.
     pub const JAVA_BYTECODE: u32 = 176;
     pub const JAVA_RESTORED_SP: u32 = 160;
+    pub const JAVA_METHOD: u32 = 96;
     pub const JAVA_RETURN: u32 = LR;
 }
 

@@ -86,11 +86,10 @@ impl Window {
         offset < self.0.len && offset + len <= self.0.len
     }
 
-    /// The bytes from `address`, which the window [holds](Self::holds), to the end of their word.
+    /// The word that has the byte at `address`, which the window [holds](Self::holds).
     #[inline(always)]
-    pub fn bytes_from(&self, address: u64) -> u64 {
-        let offset = sys::opaque(address.wrapping_sub(self.0.start));
-        self.0.words[(offset & (PAGE - 8)) as usize / 8] >> (offset % 8 * 8)
+    pub fn word_with(&self, address: u64) -> u64 {
+        self.0.words[(sys::opaque(address.wrapping_sub(self.0.start)) & (PAGE - 8)) as usize / 8]
     }
 
     /// Has no words in it.

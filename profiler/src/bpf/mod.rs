@@ -113,7 +113,8 @@ impl Kernel {
             .map("KNOWN_STACKS", when(config.stacks != 0, tables::STACK_BUCKETS))
             .map("WINDOWS", walks)
             .map("WORKSPACES", walks)
-            .map("STEP_GROUPS", walks);
+            .map("STEP_GROUPS", walks)
+            .map("STEP_RECENT", cpus * profiler_common::runtimes::RECENT_PER_CPU);
         if config.stacks != 0 {
             Identifier::need(&mut needs, cpus);
         }

@@ -40,7 +40,10 @@ impl Memory {
 
     /// The C string whose address is stored at `place`.
     pub fn string_at(&self, place: u64) -> Option<String> {
-        let start = self.word(place).filter(|&start| start != 0)?;
+        self.string(self.word(place).filter(|&start| start != 0)?)
+    }
+
+    pub fn string(&self, start: u64) -> Option<String> {
         let bytes = (0..LONGEST_STRING).map(|index| self.read::<u8>(start.wrapping_add(index)));
         let bytes: Option<Vec<u8>> = bytes.take_while(|&byte| byte != Some(0)).collect();
         Some(String::from_utf8_lossy(&bytes?).into())

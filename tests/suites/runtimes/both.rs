@@ -1,6 +1,6 @@
 //! What must hold alike for every runtime.
 
-use profiler_tests::runtimes::{Runtime, each_of_both};
+use profiler_tests::runtimes::{Runtime, each, each_of_both};
 use profiler_tests::{Profile, Stack};
 
 /// Checks that nearly all of the main thread's samples are whole, and that most of them pass `functions`.
@@ -75,14 +75,17 @@ fn numbers(name: &str) -> Vec<u32> {
 /// In Java the classes are unloaded, and their compiled code with them.
 #[test]
 fn code_that_is_made_and_dropped_never_has_an_old_name() {
-    for runtime in each_of_both() {
+    // Samples are shared out among inlined methods only roughly. Without its counters, the VM's methods are read at every walk.
+    let flags = ["-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
+    let javas = each("java").flat_map(|java| [java.with(&flags[..2]), java.with(&flags)]);
+    for runtime in each("python").chain(javas) {
         let profile = runtime.record("churn", if runtime.is_python() { 0.7 } else { 2.0 });
         let marks =
             [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_python() { "_" } else { "" })));
         let mut seen = std::collections::BTreeSet::new();
         for stack in profile.stacks().filter(|stack| !stack.has("[truncated]")) {
             let Some(mark) = marks.iter().position(|mark| stack.has(mark)) else { continue };
-            // Two frames have it twice in all but one place: in a function or a class, and in a file or a method.
+            // In Python it is in a function and twice in its file. In Java it is in a method and twice in its class.
             let found: Vec<_> = stack.managed().into_iter().flat_map(numbers).collect();
             let is_right =
                 found.len() == 3 && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
@@ -98,7 +101,7 @@ fn code_that_is_made_and_dropped_never_has_an_old_name() {
 /// A library overwrites one word after another of a running function's structures.
 #[test]
 fn corrupted_structures_give_no_wrong_name() {
-    for runtime in each_of_both() {
+    for runtime in each("python").chain(each("java").map(|java| java.with(&["-XX:-UsePerfData"]))) {
         let profile = runtime.record("corrupt", 1.5);
         let is_spoiling = |stack: &Stack| stack.with_kinds().any(|frame| frame == ("spoil", "native"));
         let inner = runtime.name(if runtime.is_python() { "corrupt.<locals>.spoil" } else { "spoil" });

@@ -47,8 +47,7 @@ def double(_value: float) -> int:
 
 
 def vectorised() -> None:
-    import numpy
-
+    numpy = sys.modules["numpy"]
     each, values = numpy.frompyfunc(double, 1, 1), numpy.ones(100)
     repeat(lambda: each(values))
 
@@ -177,6 +176,8 @@ def corrupt() -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "vectorised":
+        __import__("numpy")
     print("ready", flush=True)
     sys.stdin.readline()
     globals()[sys.argv[1]]()

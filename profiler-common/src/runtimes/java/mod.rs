@@ -94,6 +94,9 @@ pub struct Layout {
     pub method_entries: Range,
     /// Where Java code returns to the stub through which the VM called it.
     pub call_stub_return: u64,
+    /// The addresses of the VM's counts of loaded classes and of compilations, each 0 if it keeps none. While both stay the
+    /// same, no address comes to hold another method.
+    pub changes: [u64; 2],
     pub continuations: Continuations,
 
     /// The logarithm of a segment's size.
@@ -136,6 +139,7 @@ pub struct Layout {
     pub const_flags: u16,
     pub const_code_bytes: u16,
     pub const_name: u16,
+    pub const_signature: u16,
     pub pool_bytes: u16,
     pub pool_class: u16,
     /// One of these two is 0.
@@ -144,7 +148,6 @@ pub struct Layout {
     pub class_name: u16,
     pub symbol_length: u16,
     pub symbol_body: u16,
-    pub padding: u16,
 }
 
 impl Layout {

@@ -24,7 +24,7 @@ impl Shape {
     /// The frame pointer has been pushed, and no more.
     pub const PUSHED_FP: Self = Self(5);
     /// From this on: the whole frame, with one more word on top of it for each number.
-    const PUSHED_MORE: Self = Self(6);
+    pub const PUSHED_MORE: Self = Self(6);
     /// The shapes below this are tried in turn. The next ones only if the instructions suggest them.
     pub const TRIED: u64 = 70;
     /// The whole frame, but the frame pointer is not saved in it yet.
@@ -47,6 +47,8 @@ pub struct Spare {
     pub restored_sp: u64,
     /// `r13` or `x22`: the bytecode that the interpreter is at.
     pub bytecode: u64,
+    /// `rbx` or `x12`: the method that it is entering.
+    pub method: u64,
 }
 
 /// The caller of the frame `at`, if it has this `shape`. `read` gives a word of the stack.
@@ -83,6 +85,12 @@ pub fn caller(
             let (pc_at, fp_at, sp) = ending_at(end.wrapping_add(8));
             (pc_at, if frame_bytes == 0 && is_x86 { 0 } else { fp_at }, sp)
         }
+    };
+    // The arm64 interpreter moves the stack pointer up to its caller's operands.
+    let sp = if matches!(shape, Shape::ENTERING_INTERPRETER | Shape::LEFT_INTERPRETER) && !is_x86 {
+        sp.max(at.sp)
+    } else {
+        sp
     };
     // A register that holds something else is seldom so near.
     (sp.wrapping_sub(at.sp) < 1 << 20).then_some(())?;

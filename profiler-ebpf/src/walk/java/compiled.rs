@@ -44,7 +44,7 @@ extern "C" fn take_java_method(scratch: *mut Scratch, window: *mut Window, works
 fn take_method(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -> Option<u64> {
     let is_interrupted = scratch.registers.origin == origin::INTERRUPT;
     // The address is changed so that it cannot be taken for a method that was met.
-    if let Some(met) = workspace.met(!scratch.registers.pc).filter(|_| !is_interrupted) {
+    if let Some(met) = workspace.states.java.recent.get(!scratch.registers.pc).filter(|_| !is_interrupted) {
         scratch.push(Frame::part(met.id));
         return leave_whole(scratch, window, workspace, met.detail);
     }
@@ -67,7 +67,7 @@ fn take_method(scratch: &mut Scratch, window: &mut Window, workspace: &mut Works
     let site = if is_call { site_of_call(workspace, pc)? } else { site_of_sample(workspace, pc)? };
     if is_call && site.is_exact() && frame_bytes != 0 {
         if !is_deoptimised {
-            workspace.meet(!pc, site.id(), frame_bytes);
+            workspace.states.java.recent.set(!pc, site.id(), frame_bytes);
         }
         scratch.push(Frame::part(site.id()));
         return leave_whole(scratch, window, workspace, frame_bytes);
@@ -139,6 +139,7 @@ fn take_stub(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspa
     let (at, is_interrupted) = (scratch.registers, scratch.registers.origin == origin::INTERRUPT);
     let from_call_stub = at.pc.wrapping_sub(workspace.states.java.layout.call_stub_return);
     if !is_interrupted && from_call_stub != 0 && continuation::is_barrier(workspace, at.pc) {
+        workspace.states.java.guess.confirm(true);
         return Some(continuation::cross_barrier(scratch, window, workspace));
     }
     let frame = Frame::new(JAVA, ObjectId(identify_java_stub(workspace)), 0);

@@ -100,7 +100,6 @@ pub extern "C" fn take_next_chunk(scratch: *mut Scratch, workspace: *mut Workspa
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return INVALID };
     workspace.states.java.expected = expected::JAVA_CALL;
-    workspace.states.java.guess.confirm(true);
     for _ in 0..sys::opaque(MOST_EMPTY) {
         let Chunk { end, next, carrier_pc, carrier_sp } = &mut workspace.states.java.chunk;
         if *next == 0 {

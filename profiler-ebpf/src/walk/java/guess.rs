@@ -1,6 +1,9 @@
 //! Leaving a frame whose [`Shape`] is not certain: each is tried until one leads on to valid frames.
 //!
 //! If none does, the stack ends at that frame. So a wrong guess leaves no frame behind.
+//!
+//! Once a shape has led to one valid frame, only those that give the same return address are tried. What went wrong may
+//! then lie further on, and a search would find the return address of some outer frame and skip those between.
 
 use profiler_common::runtimes::java::shape::{self, Code, Shape, Spare};
 use profiler_common::unwind::Registers;
@@ -35,6 +38,9 @@ pub struct Guess {
     /// The shape to try first, and how many have been tried.
     likely: Shape,
     tried: u64,
+    /// The return address that the last one gave, and the one that has led to a valid frame or else 0.
+    last_pc: u64,
+    valid_pc: u64,
     pub spare: Spare,
 }
 
@@ -49,13 +55,13 @@ impl Guess {
 /// Reads the spare registers, which are known only for the frame that the sample came in.
 #[inline(always)]
 pub fn read_spare(scratch: &Scratch, state: &mut super::State) {
-    let saved = Task::current().user_registers().address();
-    let read =
-        |offset| if sys::peek::<u64>(saved, arch::PC) == scratch.registers.pc { sys::peek(saved, offset) } else { 0 };
-    state.guess.spare.sender_sp = read(state.layout.sender_sp_register.into());
-    state.guess.spare.return_address = read(arch::JAVA_RETURN);
-    state.guess.spare.restored_sp = read(arch::JAVA_RESTORED_SP);
-    state.guess.spare.bytecode = read(arch::JAVA_BYTECODE);
+    let (saved, spare) = (Task::current().user_registers(), &mut state.guess.spare);
+    let mask = u64::from(saved.get::<u64>(arch::PC) == scratch.registers.pc).wrapping_neg();
+    spare.sender_sp = mask & sys::peek::<u64>(saved.address(), state.layout.sender_sp_register.into());
+    spare.return_address = mask & saved.get::<u64>(arch::JAVA_RETURN);
+    spare.restored_sp = mask & saved.get::<u64>(arch::JAVA_RESTORED_SP);
+    spare.bytecode = mask & saved.get::<u64>(arch::JAVA_BYTECODE);
+    spare.method = mask & saved.get::<u64>(arch::JAVA_METHOD);
 }
 
 #[inline(always)]
@@ -109,7 +115,7 @@ extern "C" fn begin_java_guess(scratch: *mut Scratch, workspace: *mut Workspace)
     if guess.unproven == 0 {
         (guess.sure_depth, guess.sure_hash) = (scratch.depth, scratch.hash);
     }
-    (guess.unproven, guess.tried) = (PROOF, 0);
+    (guess.unproven, guess.tried, guess.valid_pc) = (PROOF, 0, 0);
     0
 }
 
@@ -122,6 +128,9 @@ pub extern "C" fn guess_again(scratch: *mut Scratch, window: *mut Window, worksp
     let super::State { guess, chunk, .. } = &mut workspace.states.java;
     if guess.unproven == 0 || guess.parts != scratch.parts || chunk.end != 0 {
         return STOP;
+    }
+    if guess.unproven < PROOF {
+        guess.valid_pc = guess.last_pc;
     }
     (scratch.depth, scratch.hash, guess.unproven) = (guess.depth, guess.hash, PROOF);
     for _ in 0..=sys::opaque(Shape::TRIED) {
@@ -163,8 +172,13 @@ extern "C" fn try_java_shape(scratch: *mut Scratch, window: *mut Window, workspa
     let state = &mut workspace.states.java;
     let Guess { at, frame_bytes, spare, .. } = &state.guess;
     let caller = shape::caller(ARCH, shape, at, *frame_bytes, spare, |address| window.read(address));
-    let Some(caller) = caller.filter(|caller| state.layout.heap_of(caller.pc).is_some()) else { return NO_CALLER };
-    scratch.registers = caller;
+    let is_plausible = |caller: &Registers| match state.guess.valid_pc {
+        0 => state.layout.heap_of(caller.pc).is_some(),
+        pc => caller.pc == pc && shape.0 < Shape::PUSHED_MORE.0,
+    };
+    let Some(caller) = caller.filter(is_plausible) else { return NO_CALLER };
+    sys::assign(&mut scratch.registers, &caller);
+    state.guess.last_pc = caller.pc;
     state.expected =
         if state.guess.tried == 1 { state.guess.expected } else { state.guess.expected.max(expected::CALL) };
     AGAIN

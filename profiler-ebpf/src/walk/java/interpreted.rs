@@ -1,7 +1,7 @@
 //! The frames of the interpreter, which the frame pointer leads through.
 
 use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::runtimes::java::shape::Shape;
+use profiler_common::runtimes::java::shape::{Shape, Spare};
 use profiler_common::unwind::{Arch, origin};
 
 use super::blob::{find_java_blob, identify_java_stub};
@@ -14,13 +14,21 @@ use crate::walk::window::Window;
 use crate::walk::workspace::Workspace;
 
 /// How far below the frame pointer a frame has its slots. The VM's tables do not give these.
-const SENDER_SP: u64 = 8;
-const METHOD: u64 = 24;
+pub const SENDER_SP: u64 = 8;
+pub const METHOD: u64 = 24;
 const LOCALS: u64 = if matches!(ARCH, Arch::X86_64) { 56 } else { 64 };
-const BYTECODE: u64 = LOCALS + 8;
+pub const BYTECODE: u64 = LOCALS + 8;
 
 /// A method has at most 65,535 locals, and as many operands.
 const LARGEST_FRAME: u64 = 1 << 20;
+
+/// The stack pointer of the caller of the frame at `fp`, which has saved `sender_sp`. On arm64 the interpreter keeps its stack
+/// pointer below all the room that a method may need, and builds the next frame inside that room.
+#[inline(always)]
+pub fn caller_sp(fp: u64, sender_sp: u64) -> Option<u64> {
+    let sp = if ARCH == Arch::Arm64 { sender_sp.max(fp.wrapping_add(16)) } else { sender_sp };
+    (sp.wrapping_sub(fp).wrapping_sub(1) < LARGEST_FRAME).then_some(sp)
+}
 
 /// The method of the frame at `fp`, and the position that the frame has saved.
 #[inline(always)]
@@ -99,8 +107,7 @@ fn take(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspace) -
         }
         sender_sp = absolute(sender_sp);
     }
-    (sender_sp.wrapping_sub(fp + 1) < LARGEST_FRAME).then_some(())?;
-    leave(scratch, window, state, fp, sender_sp)
+    leave(scratch, window, state, fp, caller_sp(fp, sender_sp)?)
 }
 
 /// The shape, if a sample came while the frame pointer was not that of the running method.
@@ -111,9 +118,14 @@ fn shape_without_frame(scratch: &Scratch, workspace: &mut Workspace) -> Option<S
     if !state.layout.method_entries.holds(at.pc) {
         return guess::code_at(workspace, at.pc)?.left_interpreter(ARCH);
     }
-    // The register has the caller's stack pointer until the frame is built. That frame will lie below it.
-    let sender_sp = state.guess.spare.sender_sp;
-    let has_no_frame = sender_sp.wrapping_sub(at.sp) < LARGEST_FRAME && !(at.sp..sender_sp).contains(&at.fp);
+    let Spare { sender_sp, method, .. } = state.guess.spare;
+    let has_no_frame = match ARCH {
+        // The register has the caller's stack pointer until the frame is built. That frame will lie below it.
+        Arch::X86_64 => sender_sp.wrapping_sub(at.sp) < LARGEST_FRAME && !(at.sp..sender_sp).contains(&at.fp),
+        // This code makes its calls once it has its frame.
+        Arch::Arm64 if state.layout.method_entries.holds(at.lr) => false,
+        Arch::Arm64 => at.fp < at.sp || workspace.read(at.fp.wrapping_sub(METHOD)) != Some(method),
+    };
     has_no_frame.then_some(Shape::ENTERING_INTERPRETER)
 }
 

@@ -1,7 +1,7 @@
 //! From a `Method` to its id.
 //!
 //! When a class is unloaded, the next one may get all of its addresses, and nothing in a method is numbered. So the guard
-//! is the content of the two names, which takes a chain of reads for each method that a walk meets.
+//! is the content of the two names, which takes a chain of reads for each method that was not met lately.
 
 use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::LONGEST_TEXT;
@@ -37,7 +37,7 @@ struct Text {
 
 /// A method that has been identified.
 #[derive(Clone, Copy)]
-pub struct Identified(Met);
+pub struct Identified(pub Met);
 
 impl Identified {
     /// The length of the bytecodes is kept above their address.
@@ -66,9 +66,9 @@ impl Identified {
 pub fn identify(workspace: &mut Workspace, address: u64) -> Option<Identified> {
     let meet = |workspace: &mut Workspace| {
         identify_java_method(workspace, address);
-        workspace.met(address)
+        workspace.states.java.recent.get(address)
     };
-    workspace.met(address).or_else(|| meet(workspace)).map(Identified)
+    workspace.states.java.recent.get(address).or_else(|| meet(workspace)).map(Identified)
 }
 
 /// Has the walk meet the method at `address`, if there is one.
@@ -76,7 +76,10 @@ pub fn identify(workspace: &mut Workspace, address: u64) -> Option<Identified> {
 #[inline(never)]
 pub extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) -> u64 {
     // SAFETY: it is a map value or null.
-    let Some(workspace) = unsafe { workspace.as_mut() }.filter(|it| it.met(address).is_none()) else { return 0 };
+    let Some(workspace) = unsafe { workspace.as_mut() }.filter(|it| it.states.java.recent.get(address).is_none())
+    else {
+        return 0;
+    };
     let key = Key(read_java_method(workspace, address));
     if key.0 == 0 {
         return 0;
@@ -87,7 +90,11 @@ pub extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) 
     };
     let super::State { layout, method, .. } = &workspace.states.java;
     let bytecodes = method.constant_part.wrapping_add(layout.const_bytes.into());
-    workspace.meet(address, id, method.header.u16(layout.const_code_bytes) << Identified::ADDRESS_BITS | bytecodes);
+    workspace.states.java.recent.set(
+        address,
+        id,
+        method.header.u16(layout.const_code_bytes) << Identified::ADDRESS_BITS | bytecodes,
+    );
     0
 }
 
@@ -151,6 +158,10 @@ fn read_source_file(workspace: &mut Workspace) -> Option<Text> {
 
 #[inline(always)]
 fn describe(workspace: &mut Workspace) -> Option<ObjectId> {
+    // Any number leads to some constant. If the one beside the name's leads to a signature, neither has been overwritten.
+    let super::State { layout, method, .. } = &workspace.states.java;
+    let signature = read_constant(workspace, method.header.u16(layout.const_signature))?;
+    workspace.buffer.fill(signature.address, 1).filter(|()| workspace.buffer.u8(0) == b'('.into())?;
     workspace.description.begin();
     workspace.description.add_number(object::METHOD);
     workspace.description.add_number(workspace.states.java.layout.excluded_bytes.into());

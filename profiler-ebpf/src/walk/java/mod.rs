@@ -6,6 +6,7 @@
 mod blob;
 mod compiled;
 mod continuation;
+mod easy;
 mod guess;
 mod interpreted;
 mod method;
@@ -17,7 +18,7 @@ use profiler_common::unwind::{Registers, origin, unsigned};
 
 use super::scratch::Scratch;
 use super::window::Window;
-use super::workspace::Workspace;
+use super::workspace::{Recent, Workspace};
 use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
 use crate::kernel::arch::ARCH;
 use crate::kernel::sys;
@@ -39,6 +40,7 @@ mod expected {
 #[repr(C)]
 pub struct State {
     layout: Layout,
+    recent: Recent,
     expected: u64,
     guess: guess::Guess,
     chunk: continuation::Chunk,
@@ -73,6 +75,9 @@ pub extern "C" fn step_java(scratch: *mut Scratch, window: *mut Window, workspac
         return guess::guess_again(scratch, window, workspace);
     }
     workspace.states.java.guess.confirm(outcome == GO_ON);
+    if outcome == AGAIN {
+        easy::take_easy_java_frames(scratch, window, workspace);
+    }
     outcome
 }
 
@@ -94,7 +99,16 @@ extern "C" fn begin_java(scratch: *mut Scratch, workspace: *mut Workspace) -> u6
             runtime::ask_for_layout(workspace.process);
             state.layout.heaps.iter_mut().for_each(|heap| sys::store(&mut heap.code.len, 0));
             state.layout.interpreter.len = 0;
+            state.layout.changes[0] = 0;
         }
+    }
+    state.recent.begin();
+    let [classes, compilations] = state.layout.changes;
+    if classes != 0
+        && let Some(classes) = workspace.read(classes)
+        && let Some(compilations) = if compilations == 0 { Some(0) } else { workspace.read(compilations) }
+    {
+        workspace.states.java.recent.trust_while(workspace.process, classes << 32 ^ compilations);
     }
     0
 }

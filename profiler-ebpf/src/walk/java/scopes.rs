@@ -159,7 +159,7 @@ const MORE: u64 = 0;
 extern "C" fn add_java_scope(workspace: *mut Workspace, address: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return UNSENT };
-    let Some(method) = workspace.met(address) else { return UNSENT };
+    let Some(method) = workspace.states.java.recent.get(address) else { return UNSENT };
     let super::State { layout, blob, scopes, .. } = &mut workspace.states.java;
     let frame = Frame::new(JAVA, ObjectId(method.id), scopes.position);
     scopes.record.body[sys::opaque(scopes.depth) as usize % MOST_INLINED] = frame;

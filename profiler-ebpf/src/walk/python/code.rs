@@ -25,7 +25,9 @@ pub extern "C" fn identify_python_code(workspace: *mut Workspace, code: u64) -> 
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
     let id = identify(workspace, code).unwrap_or(INVALID);
-    workspace.meet(code, id, 0);
+    if id > INVALID {
+        workspace.states.python.recent.set(code, id, 0);
+    }
     id
 }
 
@@ -56,7 +58,7 @@ fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
 #[inline(always)]
 fn hash_of(workspace: &mut Workspace, string: u64) -> u64 {
     // The address is changed so that a corrupt frame cannot take a string for a code object that was met.
-    workspace.met(!string).map_or_else(|| hash_python_string(workspace, string), |met| met.id)
+    workspace.states.python.recent.get(!string).map_or_else(|| hash_python_string(workspace, string), |met| met.id)
 }
 
 /// The characters of a string.
@@ -93,7 +95,7 @@ extern "C" fn hash_python_string(workspace: *mut Workspace, string: u64) -> u64 
         u64::MAX => hash_text(workspace, address, count.wrapping_mul(width)),
         pythons_own => pythons_own,
     };
-    workspace.meet(!string, hash, 0);
+    workspace.states.python.recent.set(!string, hash, 0);
     hash
 }
 

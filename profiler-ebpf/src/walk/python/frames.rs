@@ -12,7 +12,7 @@ use crate::walk::window::Window;
 use crate::walk::workspace::Workspace;
 use crate::walk::{AGAIN, GO_ON};
 
-const COLLECTED_PER_TURN: u64 = 8;
+const COLLECTED_PER_TURN: u64 = 32;
 /// An `owner` from this value on is the native stack or the interpreter itself.
 const ENTRY_OWNER: u8 = 3;
 /// From 3.14 a frame's reference to its code has flags in these bits.
@@ -66,14 +66,15 @@ fn collect_one(stack: &Window, workspace: &mut Workspace, group: &mut [Frame; US
     let state = &mut workspace.states.python;
     let (layout, address) = (&state.layout, state.frame);
     let window = window_of(address, layout, &mut state.window, stack)?;
-    let member = |offset: u16| window.bytes_from(address.wrapping_add(offset.into()));
+    let word = |offset: u16| window.word_with(address.wrapping_add(offset.into()));
+    let member = |offset: u16| word(offset) >> (offset % 8 * 8);
     let mark = member(layout.frame_mark) as u8;
-    state.frame = member(layout.frame_previous);
+    state.frame = word(layout.frame_previous);
     if layout.calls == calls::ENTRY_FRAMES && mark >= ENTRY_OWNER {
         state.anchor = address;
         return Some(GO_ON);
     }
-    let (code, instruction) = (member(layout.frame_code) & !TAG_BITS, member(layout.frame_instruction));
+    let (code, instruction) = (word(layout.frame_code) & !TAG_BITS, word(layout.frame_instruction));
     let copy = if layout.frame_copy == 0 { 0 } else { member(layout.frame_copy) as u32 };
     let offset = match layout.calls {
         calls::BY_EVALUATOR => instruction,
@@ -81,7 +82,12 @@ fn collect_one(stack: &Window, workspace: &mut Workspace, group: &mut [Frame; US
         _ if copy == 0 => instruction.wrapping_sub(code).wrapping_sub(layout.code_instructions.into()),
         _ => instruction.wrapping_sub(code::python_bytecode_copy(workspace, code, copy)),
     };
-    let id = workspace.met(code).map_or_else(|| code::identify_python_code(workspace, code), |met| met.id);
+    let id = workspace
+        .states
+        .python
+        .recent
+        .get(code)
+        .map_or_else(|| code::identify_python_code(workspace, code), |met| met.id);
     let state = &mut workspace.states.python;
     let place = sys::opaque(state.collected) as usize;
     if id == INVALID || place >= USER_FRAMES {

@@ -17,7 +17,7 @@ use profiler_common::unwind::Registers;
 use super::scratch::Scratch;
 use super::window::Window;
 use super::workspace::cache::Key;
-use super::workspace::{Buffer, Workspace};
+use super::workspace::{Buffer, Recent, Workspace};
 use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
 use crate::kernel::sys;
 use crate::tables::maps::Map;
@@ -33,7 +33,7 @@ mod phase {
 }
 
 /// Frames that one turn pushes.
-const PUSHED_PER_TURN: usize = 16;
+const PUSHED_PER_TURN: usize = 64;
 
 /// By scratch slot, the frames of the group.
 #[map]
@@ -42,6 +42,7 @@ static STEP_GROUPS: Array<[Frame; USER_FRAMES]> = Array::with_max_entries(1, 0);
 #[repr(C)]
 pub struct State {
     layout: Layout,
+    recent: Recent,
     phase: u64,
     /// What the turn gives once the next group has been collected.
     outcome: u64,
@@ -112,6 +113,7 @@ extern "C" fn begin_python(scratch: *mut Scratch, workspace: *mut Workspace) -> 
     let (Some(layout), state) = (runtime::layout(file), &mut workspace.states.python) else { return STOP };
     sys::copy(&mut state.layout, &layout.words);
     state.window.clear();
+    state.recent.begin();
     let State { phase, anchor, collected, pushed, in_evaluator, has_gap, .. } = state;
     for word in [phase, anchor, collected, pushed, &mut in_evaluator.pc, has_gap] {
         sys::store(word, 0);

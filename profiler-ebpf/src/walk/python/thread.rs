@@ -36,6 +36,13 @@ pub struct Search {
 pub fn find_first(workspace: &mut Workspace) -> Option<()> {
     let first = workspace.read(workspace.states.python.search.interpreters).filter(|&first| first != 0)?;
     let second = workspace.read(first.wrapping_add(workspace.states.python.layout.interpreter_next.into()))?;
+    let dropped = workspace.states.python.layout.interpreter_dropped;
+    if second == 0
+        && dropped != 0
+        && let Some(count) = workspace.read(first.wrapping_add(dropped.into()))
+    {
+        workspace.states.python.recent.trust_while(workspace.process ^ first, count);
+    }
     let (state, thread_pointer) = (&mut workspace.states.python, Task::current().thread_pointer());
     (state.frame, state.search.thread_pointer, state.search.is_new) = (0, thread_pointer, 1);
     // With several interpreters a thread can have a state in each, so the one of last time may not be the innermost.

@@ -3,6 +3,7 @@
 mod buffer;
 pub mod cache;
 pub mod description;
+mod recent;
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
@@ -17,6 +18,7 @@ use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
 pub use buffer::Buffer;
 use description::Description;
+pub use recent::{Met, Recent};
 
 /// One for each scratch slot. Userspace makes them when the first runtime joins. Like [windows](super::window), they come
 /// from the slab, so that user memory can be copied into them.
@@ -32,10 +34,7 @@ pub struct Workspace {
     /// The id of the current process, and its PID.
     pub process: u64,
     pid: u64,
-    /// It differs for every walk.
-    serial: u64,
     budget: i64,
-    met: [Met; 64],
     /// For whatever is needed only until the next call.
     pub buffer: Buffer<256>,
     text: Buffer<TEXT_BYTES>,
@@ -45,16 +44,6 @@ pub struct Workspace {
 
 // The kernel makes a larger block of the slab only if it has one at hand, which a busy host may not.
 const _: () = assert!(size_of::<Workspace>() < 31 << 10);
-
-/// What the walk has found out about an address. The thread stands still meanwhile, and its frames keep their objects
-/// alive, so this needs no guard.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Met {
-    key: u64,
-    pub id: u64,
-    pub detail: u64,
-}
 
 #[inline(always)]
 pub fn at(slot: u32) -> *mut Workspace {
@@ -68,7 +57,6 @@ impl Workspace {
         if !scratch.turns.has_met_runtime() {
             (self.process, self.budget) = (scratch.mappings.process.id().0, BUDGET);
             self.pid = Task::current().pid().into();
-            self.serial = hash::mix(self.serial, self.process);
         }
         scratch.turns.begin_runtime(kind);
     }
@@ -78,21 +66,6 @@ impl Workspace {
     pub fn spend(&mut self, units: u64) -> Option<()> {
         self.budget -= units as i64;
         (self.budget >= 0).then_some(())
-    }
-
-    #[inline(always)]
-    fn place(address: u64) -> usize {
-        sys::opaque(address >> 4 ^ address >> 10) as usize % 64
-    }
-
-    #[inline(always)]
-    pub fn met(&self, address: u64) -> Option<Met> {
-        Some(self.met[Self::place(address)]).filter(|met| met.key == address ^ self.serial)
-    }
-
-    #[inline(always)]
-    pub fn meet(&mut self, address: u64, id: u64, detail: u64) {
-        self.met[Self::place(address)] = Met { key: address ^ self.serial, id, detail };
     }
 
     /// The word at an address of the target. This overwrites the buffer.

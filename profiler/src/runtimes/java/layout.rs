@@ -12,6 +12,7 @@ const SMALL: u16 = 128;
 const ANY: u16 = 4096;
 /// The interpreter has about 300.
 const MOST_CODELETS: usize = 2048;
+const MOST_COUNTERS: u64 = 2048;
 
 /// `None` while the VM has not yet generated its interpreter.
 pub fn read(tables: &Tables, major: u64, memory: &Memory) -> Result<Option<Layout>, String> {
@@ -29,6 +30,11 @@ pub fn read(tables: &Tables, major: u64, memory: &Memory) -> Result<Option<Layou
         Range { start: reader.member(queue, "StubQueue::_stub_buffer")?, len: size("StubQueue::_queue_end")? };
     layout.method_entries = reader.method_entries(layout.interpreter)?;
     reader.heaps(&mut layout)?;
+    layout.changes = ["java.cls.loadedClasses", "sun.ci.totalCompiles"].map(|name| reader.counter(name).unwrap_or(0));
+    // Once all counters are there, one that is missing has nothing to count, as with `-Xint`.
+    if layout.changes.contains(&0) && reader.is_making_counters() {
+        return Ok(None);
+    }
     Ok(Some(layout))
 }
 
@@ -85,6 +91,7 @@ fn offsets(tables: &Tables, major: u64) -> Result<Layout, String> {
         const_flags: small("ConstMethod::_flags ConstMethod::_flags._flags")?,
         const_code_bytes: small("ConstMethod::_code_size")?,
         const_name: small("ConstMethod::_name_index")?,
+        const_signature: small("ConstMethod::_signature_index")?,
         pool_bytes: small("ConstantPool")?,
         pool_class: small("ConstantPool::_pool_holder")?,
         pool_source_file,
@@ -135,6 +142,27 @@ impl Reader<'_> {
             codelet = end;
         }
         Ok(entries)
+    }
+
+    /// The address of one of the counters that the VM keeps for `jstat`, unless it was started with `-XX:-UsePerfData`.
+    fn counter(&self, name: &str) -> Result<u64, String> {
+        let number = |object, member| self.member::<u32>(object, member).map(u64::from);
+        let prologue = self.variable("PerfMemory::_prologue")?;
+        let mut entry = prologue.wrapping_add(number(prologue, "PerfDataPrologue::entry_offset")?);
+        for _ in 0..number(prologue, "PerfDataPrologue::num_entries")?.min(MOST_COUNTERS) {
+            if self.memory.string(entry.wrapping_add(number(entry, "PerfDataEntry::name_offset")?)).as_deref()
+                == Some(name)
+            {
+                return Ok(entry.wrapping_add(number(entry, "PerfDataEntry::data_offset")?));
+            }
+            entry = entry.wrapping_add(number(entry, "PerfDataEntry::entry_length")?);
+        }
+        Err(format!("it has no counter {name}"))
+    }
+
+    fn is_making_counters(&self) -> bool {
+        let is_accessible = |prologue| self.member::<u8>(prologue, "PerfDataPrologue::accessible");
+        self.variable("PerfMemory::_prologue").and_then(is_accessible) == Ok(0)
     }
 
     fn heaps(&self, layout: &mut Layout) -> Result<(), String> {

@@ -104,6 +104,7 @@ pub fn from_debug_offsets(minor: u8, offsets: &[u8]) -> Option<Layout> {
         interpreters: at(runtime + 2)?.into(),
         interpreter_next: at(interpreter + 2)?,
         interpreter_threads: at(interpreter + 3)?,
+        interpreter_dropped: if minor >= 14 { at(interpreter + 14)? } else { 0 },
         thread_next: at(thread + 2)?,
         thread_frame: at(thread + 4)?,
         thread_id: at(thread + 5)?,

@@ -34,7 +34,7 @@ fn numpy_calls_back_into_python() {
             && python.passes(stack, &["vectorised.<locals>.<lambda>", "double"])
     };
     assert!(profile.count(|stack| stack.has(&double)) > 500);
-    profile.assert_among(|stack| stack.has(&double), 0.95, has_numpy_between);
+    profile.assert_among(|stack| stack.has(&double), 0.99, has_numpy_between);
 }
 
 #[test]

@@ -1,0 +1,75 @@
+//! What each CPU has lately found out about addresses in a process, which a step may use without reading a guard.
+//!
+//! Within one walk nothing changes: the thread stands still, and its frames keep their objects alive. So what was found is
+//! good for that walk at least. Some runtimes also count each time that their memory may come to hold other code. Then it is
+//! good for as long as that count stays the same, and most frames cost no read of the target at all.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+use profiler_common::hash;
+use profiler_common::runtimes::RECENT_PER_CPU;
+
+use crate::kernel::sys;
+use crate::tables::maps::{self, Map};
+
+#[map]
+static STEP_RECENT: Array<Entry> = Array::with_max_entries(1, 0);
+
+#[repr(C)]
+struct Entry {
+    /// The key XORed with both values. An entry that a walk was interrupted in writing then matches nothing.
+    check: u64,
+    met: Met,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Met {
+    pub id: u64,
+    pub detail: u64,
+}
+
+/// One runtime's view of the entries.
+#[repr(C)]
+pub struct Recent {
+    /// It is part of every key, and changes whenever the entries may be stale.
+    serial: u64,
+    first: u64,
+}
+
+impl Recent {
+    /// Begins a walk that can use nothing from earlier ones.
+    #[inline(always)]
+    pub fn begin(&mut self) {
+        (self.serial, self.first) = (sys::random() << 32 | sys::random(), (sys::cpu() * RECENT_PER_CPU).into());
+    }
+
+    /// Lets the walk use what others found in this `process` while its count of changes was the same. Nothing is kept
+    /// across a drain, after which userspace may forget an object.
+    #[inline(always)]
+    pub fn trust_while(&mut self, process: u64, changes: u64) {
+        if let Some(control) = maps::control() {
+            self.serial = hash::mix(hash::mix(process, changes), sys::load(&control.epoch));
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&self, address: u64) -> Option<&'static mut Entry> {
+        let place = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32 % RECENT_PER_CPU;
+        STEP_RECENT.at(self.first as u32 + place)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, address: u64) -> Option<Met> {
+        let entry = self.entry(address)?;
+        let met = Met { id: sys::load(&entry.met.id), detail: sys::load(&entry.met.detail) };
+        (entry.check ^ met.id ^ met.detail == address ^ self.serial).then_some(met)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, address: u64, id: u64, detail: u64) {
+        if let Some(entry) = self.entry(address) {
+            *entry = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
+        }
+    }
+}
