@@ -27,7 +27,8 @@ pub mod kind {
     /// in a word, and strings, each a word with its length and then its bytes, padded with zeros to whole words.
     /// `detail` has its kind of frame in the top byte, and below that a process that runs it.
     pub const OBJECT: u32 = 7;
-    /// The process in `detail` runs a runtime that needs a layout for each process, and has none.
+    /// The process in `detail` runs a runtime that needs a layout for each process, and has none. `id` is the runtime's
+    /// library, and is followed by the bias of its code.
     pub const LAYOUT_WANTED: u32 = 8;
 }
 

@@ -29,7 +29,11 @@ fn functions(is_recursive: bool, function: impl Fn(usize, usize) -> String) -> (
 
 fn native(folder: &Path, is_recursive: bool) -> Chain {
     let (chain, last) = functions(is_recursive, |own, next| {
-        format!("__attribute__((noipa)) void f{own}(int n) {{ if (n) f{next}(n - 1); else f0(n); sink++; }}\n")
+        // Real functions differ in size. Calls at regular distances would share few places in the cache of unwind rules.
+        let padding = format!("asm(\".fill {}, 1, 0x90\");", own * own % 61);
+        format!(
+            "__attribute__((noipa)) void f{own}(int n) {{ {padding} if (n) f{next}(n - 1); else f0(n); sink++; }}\n"
+        )
     });
     let start =
         "#include <stdlib.h>\nvolatile int sink; __attribute__((noipa)) void f0(int n) { while (sink >= 0) {} }";

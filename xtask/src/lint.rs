@@ -56,7 +56,7 @@ fn python() -> Result<()> {
         Command::new(linters()?.join("ruff"))
             .current_dir(files::checkout())
             .args(command)
-            .args(["--no-cache", "--line-length=120", "tests"])
+            .args(["--no-cache", "--line-length=120", "--target-version=py39", "tests"])
             .run()?;
     }
     let options =

@@ -7,7 +7,7 @@ pub const FIRST_QUALIFIED: u16 = 11;
 pub mod calls {
     /// 3.9: it does not. Each native frame of the evaluator runs one Python frame.
     pub const BY_EVALUATOR: u16 = 0;
-    /// 3.10: each Python frame has a `CFrame` on the native stack.
+    /// 3.10: each Python frame that runs has a `CFrame` on the native stack.
     pub const CFRAME_EACH: u16 = 1;
     /// 3.11: each `_PyCFrame` on the native stack runs the frames up to one that is marked `is_entry`.
     pub const CFRAME_GROUPS: u16 = 2;
@@ -49,8 +49,10 @@ pub struct Layout {
     pub frame_code: u16,
     /// A number up to 3.10, and then an address.
     pub frame_instruction: u16,
-    /// `is_entry` in 3.11, and then `owner`.
+    /// `f_state` in 3.10, `is_entry` in 3.11, and then `owner`.
     pub frame_mark: u16,
+    /// In 3.10 `f_stackdepth`, which is negative while an evaluator runs the frame.
+    pub frame_depth: u16,
     /// Which copy of the bytecode the frame runs, where each thread has its own.
     pub frame_copy: u16,
 
@@ -75,4 +77,5 @@ pub struct Layout {
     pub wide_characters: u16,
     /// The bit of a string's `state` at which `kind` begins. `compact` and `ascii` follow it.
     pub kind_bit: u16,
+    pub padding: [u16; 3],
 }

@@ -8,14 +8,15 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use profiler_common::frame::ObjectId;
-use profiler_common::hash;
-use profiler_common::records::{Header, kind};
+use profiler_common::records::{Header, Record, kind};
 use profiler_common::runtimes::{self, Layout};
 
-use super::objects;
+use super::mappings::Mapping;
+use super::workspace::cache::Key;
 use crate::kernel::sys;
 use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
+use crate::tables::ring;
 
 #[map]
 static LAYOUTS: HashMap<ObjectId, Layout> = HashMap::with_max_entries(runtimes::LAYOUTS, BPF_F_NO_PREALLOC);
@@ -37,11 +38,15 @@ pub fn layout_of_process() -> Option<&'static mut Layout> {
     if joined() == 0 { None } else { LAYOUTS.at(runtimes::key_of_process(Task::current().pid())) }
 }
 
-/// Asks userspace for the layout of the current process, whose id is `process`. It is asked again every 8 ms, since a
-/// runtime that is still starting may have nothing to tell.
+/// Asks userspace for the layout of the current process, whose id is `process` and which has the runtime's `library`. It is
+/// asked again every 8 ms, since a runtime that is still starting may have nothing to tell.
 #[inline(always)]
-pub fn ask_for_layout(process: u64) {
-    let id = hash::finish(hash::mix(process, sys::now() >> 23));
-    let header = Header { kind: kind::LAYOUT_WANTED, detail: Task::current().pid(), id };
-    objects::announce(ObjectId(id), true, || (&raw const header, size_of::<Header>() as u64));
+pub fn ask_for_layout(process: u64, library: &Mapping) {
+    let (key, time) = (Key::new(process, library.first.object.0), sys::now() >> 23);
+    if key.get() != Some(time) {
+        key.set(time);
+        let header = Header { kind: kind::LAYOUT_WANTED, detail: Task::current().pid(), id: library.first.object.0 };
+        let record = Record { header, body: library.bias() };
+        ring::send(&raw const record.header, size_of_val(&record) as u64, true);
+    }
 }

@@ -42,6 +42,8 @@ struct Entry<T> {
     used: u64,
     /// It was out of the kernel's set at the last sweep, and has not been used since.
     leaving: bool,
+    /// How many entries were added before it.
+    number: u64,
 }
 
 /// What the programs have sent, by id.
@@ -49,6 +51,7 @@ pub struct Known<T> {
     pub set: KnownSet,
     entries: HashMap<u64, Entry<T>>,
     sweeps: u64,
+    added: u64,
     bytes: usize,
     most_bytes: usize,
 }
@@ -59,7 +62,7 @@ const PATIENCE: u64 = 3;
 impl<T> Known<T> {
     /// From half of `most_bytes` on, entries are dropped as soon as they can be.
     pub fn new(set: KnownSet, most_bytes: usize) -> Self {
-        Self { set, entries: HashMap::default(), sweeps: 0, bytes: 0, most_bytes }
+        Self { set, entries: HashMap::default(), sweeps: 0, added: 0, bytes: 0, most_bytes }
     }
 
     pub fn get(&mut self, id: u64) -> Option<&mut T> {
@@ -75,7 +78,9 @@ impl<T> Known<T> {
         if self.bytes + bytes > self.most_bytes && self.get(id).is_none() {
             return self.set.forget(id);
         }
-        let replaced = self.entries.insert(id, Entry { value, bytes, used: self.sweeps, leaving: false });
+        let replaced =
+            self.entries.insert(id, Entry { value, bytes, used: self.sweeps, leaving: false, number: self.added });
+        self.added += 1;
         self.bytes = self.bytes + bytes - replaced.map_or(0, |entry| entry.bytes);
     }
 
@@ -90,19 +95,30 @@ impl<T> Known<T> {
 
     /// Moves unused entries that are not `pinned` a step towards being dropped. Two drains must pass between calls.
     pub fn sweep(&mut self, pinned: impl Fn(&T) -> bool) {
+        for entry in self.entries.values_mut().filter(|entry| pinned(&entry.value)) {
+            (entry.used, entry.leaving) = (self.sweeps + 1, false);
+        }
+        self.sweep_chains(|_| false);
+    }
+
+    /// The same where an entry may be `held` by later ones. It ages all the same, and so goes with the last of those.
+    pub fn sweep_chains(&mut self, held: impl Fn(&T) -> bool) {
         let patience = if self.bytes > self.most_bytes / 2 { 1 } else { PATIENCE };
         self.sweeps += 1;
-        self.entries.retain(|&id, entry| {
-            if pinned(&entry.value) {
-                (entry.used, entry.leaving) = (self.sweeps, false);
-            } else if self.sweeps - entry.used > patience {
+        let mut going = Vec::new();
+        for (&id, entry) in &mut self.entries {
+            if self.sweeps - entry.used > patience {
                 self.set.forget(id);
             }
             let absent = self.set.places(id).next().is_none();
-            let goes = std::mem::replace(&mut entry.leaving, absent) && absent;
-            self.bytes -= if goes { entry.bytes } else { 0 };
-            !goes
-        });
+            going.extend((std::mem::replace(&mut entry.leaving, absent) && absent).then_some((entry.number, id)));
+        }
+        going.sort_unstable();
+        for (_, id) in going.into_iter().rev() {
+            if !held(&self.entries[&id].value) {
+                self.bytes -= self.entries.remove(&id).map_or(0, |entry| entry.bytes);
+            }
+        }
     }
 }
 
@@ -131,5 +147,24 @@ mod tests {
         assert_eq!(sweeps_out_of_the_set, 1);
         assert_eq!([1, 2, 3].map(|id| known.get(id).is_some()), [false, true, true]);
         assert_eq!([1, 2, 3].map(|id| set.places(id).count()), [0, 1, 1]);
+    }
+
+    #[test]
+    fn a_chain_goes_in_one_sweep() {
+        struct Link(#[expect(dead_code, reason = "it is only held")] Option<Arc<Link>>);
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(32).unwrap();
+        let mut known =
+            Known::new(KnownSet { buckets: Arc::new(Shared::new(file.as_fd(), 1).unwrap()), shift: 0 }, 1 << 20);
+        for id in 1..=50 {
+            let earlier = known.get(id - 1).cloned();
+            known.insert(id, Arc::new(Link(earlier)), 0);
+        }
+        let lens = [(); 4].map(|()| {
+            known.get(20);
+            known.sweep_chains(|link| Arc::strong_count(link) > 1);
+            known.len()
+        });
+        assert_eq!(lens, [50, 20, 20, 20]);
     }
 }

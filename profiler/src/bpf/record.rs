@@ -43,6 +43,8 @@ pub enum Record {
     },
     LayoutWanted {
         pid: u32,
+        file: ObjectId,
+        bias: u64,
     },
     /// The name of the ancestor `steps` above the cgroup `id`.
     CgroupName {
@@ -82,7 +84,9 @@ impl Record {
                 pid: detail & 0xff_ffff,
                 description: body.into(),
             },
-            kind::LAYOUT_WANTED => Self::LayoutWanted { pid: detail },
+            kind::LAYOUT_WANTED => {
+                Self::LayoutWanted { pid: detail, file: ObjectId(id), bias: u64::read_from_bytes(body).ok()? }
+            }
             kind::CGROUP => {
                 let CgroupName { id: ancestor, name } = CgroupName::read_from_bytes(body).ok()?;
                 let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();

@@ -12,12 +12,13 @@ use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
 use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
 use crate::runtimes::native::Store;
-use crate::runtimes::{self, Description};
+use crate::runtimes::{self, Description, Loaded};
 use crate::scope::cgroup::Hierarchy;
 
 /// What each table may take. Stacks are forgotten within some drains of passing half of theirs.
 const STACK_BYTES: usize = 32 << 20;
 const CODE_BYTES: usize = 16 << 20;
+const OBJECT_BYTES: usize = 32 << 20;
 const CGROUP_BYTES: usize = 16 << 20;
 /// New stacks that make a drain due, since only a drain lets them be forgotten.
 const STACK_BYTES_PER_DRAIN: usize = STACK_BYTES / 16;
@@ -43,6 +44,8 @@ pub struct Catalog {
     /// The user stacks that have come since the start and reach their root.
     pub whole_stacks: u64,
     code: Known<Arc<Code>>,
+    /// Those of runtimes, which must not take the room of files.
+    objects: Known<Arc<Code>>,
     cgroups: Known<Arc<str>>,
     /// The names so far of cgroups whose root has not arrived, last first.
     partial: HashMap<u64, Vec<(u64, String)>>,
@@ -57,6 +60,7 @@ impl Catalog {
                 (tuning.unwind == Unwind::Auto).then(|| Store::new(kernel, tuning.unwind_bytes, tuning.runtimes));
             files = Some(Files::start(Identifier::new(kernel)?, code.clone(), store.transpose()?, tuning.runtimes)?);
         }
+        let objects = Known::new(code.clone(), OBJECT_BYTES);
         let (stacks, code, cgroups) =
             (Known::new(stacks, STACK_BYTES), Known::new(code, CODE_BYTES), Known::new(cgroups, CGROUP_BYTES));
         Ok(Self {
@@ -66,6 +70,7 @@ impl Catalog {
             undrained_bytes: 0,
             whole_stacks: 0,
             code,
+            objects,
             cgroups,
             partial: HashMap::default(),
         })
@@ -93,8 +98,8 @@ impl Catalog {
                 }
                 Record::Generated { id, pid } => self.meet(id, pid, None),
                 Record::Object { id, kind, pid, description } => self.add_object(id, kind, pid, description),
-                Record::LayoutWanted { pid } => {
-                    self.files.iter().for_each(|files| _ = files.submit(Job::Processes(vec![pid])));
+                Record::LayoutWanted { pid, file, bias } => {
+                    self.files.iter().for_each(|files| _ = files.submit(Job::Layout(pid, Loaded { file, bias })));
                 }
                 Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
                 Record::DrainSoon => wants_drain = true,
@@ -106,25 +111,30 @@ impl Catalog {
 
     fn add_object(&mut self, id: ObjectId, kind: FrameKind, pid: u32, description: Box<[u8]>) {
         // Stacks that came before it share the entry that is here already.
-        let (code, bytes) = (self.code(id), description.len());
+        let (Some(code), bytes) = (self.object(id), description.len()) else { return };
         let runtime = runtimes::of_kind(kind).filter(|_| code.supplement.get().is_none());
         let source = runtime.and_then(|runtime| Some((runtime, runtime.source_of(Description::new(&description))?)));
         let _ = code.found.set(Found::Described(description));
         if let (Some((runtime, path)), Some(files)) = (source, &self.files) {
             files.submit(Job::Source { runtime, code: code.clone(), pid, path });
         }
-        self.code.insert(id.0, code, bytes);
+        self.objects.insert(id.0, code, size_of::<Code>() + bytes);
     }
 
     fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32) {
         let (mut code, mut parts) = (Vec::<(ObjectId, Arc<Code>)>::new(), Vec::new());
         for frame in &frames {
-            if frame.kind() == FrameKind::PART {
-                // There was no room for the part, so the programs will have to send both again.
-                let Some(part) = self.stacks.get(frame.object.0) else { return self.stacks.set.forget(id) };
-                parts.push(part.clone());
-            } else if code.iter().rev().all(|&(known, _)| known != frame.object) {
-                code.push((frame.object, self.code(frame.object)));
+            let found = match frame.kind() {
+                FrameKind::PART => self.stacks.get(frame.object.0).map(|part| parts.push(part.clone())),
+                _ if code.iter().rev().any(|&(known, _)| known == frame.object) => continue,
+                FrameKind::NATIVE | FrameKind::GENERATED => {
+                    Some(self.code(frame.object)).map(|it| code.push((frame.object, it)))
+                }
+                _ => self.object(frame.object).map(|object| code.push((frame.object, object))),
+            };
+            // There was no room for it, so the programs will have to send both again.
+            if found.is_none() {
+                return [id, frame.object.0].into_iter().for_each(|id| self.stacks.set.forget(id));
             }
         }
         self.whole_stacks += u64::from(flags & stack::WHOLE != 0);
@@ -139,6 +149,14 @@ impl Catalog {
         if self.stacks.get(id).is_none() {
             self.stacks.insert(id, Arc::new(half), bytes);
         }
+    }
+
+    /// The entry for an object of a runtime, which is made if there is room.
+    fn object(&mut self, id: ObjectId) -> Option<Arc<Code>> {
+        if self.objects.get(id.0).is_none() {
+            self.objects.insert(id.0, Arc::default(), size_of::<Code>());
+        }
+        self.objects.get(id.0).cloned()
     }
 
     /// A stack can come before its file, if the ring had no room for that.
@@ -191,7 +209,7 @@ impl Catalog {
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.stacks.is_crowded() || self.code.is_crowded() || self.cgroups.is_crowded()
+        self.stacks.is_crowded() || self.code.is_crowded() || self.objects.is_crowded() || self.cgroups.is_crowded()
     }
 
     /// Forgets what has not been used for a while. Two drains must pass between calls.
@@ -199,8 +217,9 @@ impl Catalog {
         if kernel.config.span_stacks != 0 {
             kernel.held_stacks(|id| _ = self.stacks.get(id))?;
         }
-        self.stacks.sweep(|half| Arc::strong_count(half) > 1);
+        self.stacks.sweep_chains(|half| Arc::strong_count(half) > 1);
         self.code.sweep(|code| Arc::strong_count(code) > 1);
+        self.objects.sweep(|object| Arc::strong_count(object) > 1);
         self.cgroups.sweep(|_| false);
         if self.partial.len() > 1024 {
             self.partial.drain().for_each(|(id, _)| self.cgroups.set.forget(id));

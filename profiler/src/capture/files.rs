@@ -48,6 +48,8 @@ pub enum Job {
     Source { runtime: &'static dyn Runtime, code: Arc<Code>, pid: u32, path: PathBuf },
     /// Gets ready for all that these processes map.
     Processes(Vec<u32>),
+    /// A process has a runtime's library, and lacks its own layout.
+    Layout(u32, Loaded),
     /// Gets ready for a program of this machine.
     Program(PathBuf),
     /// Drops the sender once all earlier files are open, or also have their tables.

@@ -113,10 +113,11 @@ impl Opener {
                     self.sources.supplement(runtime, &root, &path, bytes).map(|text| code.supplement.set(text));
                 }
             }
+            Job::Layout(pid, library) => drop(self.builds.try_send(Build::Process(pid, Some(library)))),
             Job::Processes(pids) => pids.into_iter().for_each(|pid| _ = self.scan(pid)),
             Job::Program(path) => {
                 let root = self.root_of(std::process::id());
-                let Ok(program) = path.canonicalize() else { return };
+                let Ok(program) = process::interpreter_of(&path).unwrap_or(path).canonicalize() else { return };
                 let libraries = self.runtimes.iter().flat_map(|runtime| runtime.files_of(&program));
                 for path in libraries.filter_map(|path| path.canonicalize().ok()).chain([program.clone()]) {
                     Root::host().open(&path).ok().and_then(|file| self.adopt(file, &path, root.clone(), None));

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
-use profiler_common::frame::{Frame, ObjectId};
+use profiler_common::frame::{DEEP_STACK_PARTS, Frame, ObjectId, USER_FRAMES};
+use profiler_common::records::stack;
 use profiler_common::runtimes::FrameKind;
 
 use super::catalog::Half;
@@ -15,6 +16,8 @@ use super::files::Code;
 /// What a distinct frame takes here and once it has its names, on average.
 const BYTES_PER_FRAME: usize = 256;
 const BYTES_PER_HALF: usize = 64;
+/// With all inlined methods. A deeper stack is truncated.
+const MOST_FRAMES: usize = USER_FRAMES * DEEP_STACK_PARTS as usize;
 
 /// Samples that have a stack, by whether it reaches its root.
 #[derive(Clone, Copy, Default)]
@@ -49,14 +52,15 @@ impl Stacks {
         }
         let known = self.frames.len();
         let frames = self.spell_out(half);
+        let flags = if frames.len() < MOST_FRAMES { half.flags } else { half.flags & !stack::WHOLE };
         self.bytes += BYTES_PER_HALF + size_of_val(&*frames) + (self.frames.len() - known) * BYTES_PER_FRAME;
-        self.halves.insert(id, Walk { frames, flags: half.flags });
+        self.halves.insert(id, Walk { frames, flags });
     }
 
     /// The frames of `half`, with those of each part in its place.
     fn spell_out(&mut self, half: &Half) -> Box<[u32]> {
         let (mut frames, mut open) = (Vec::with_capacity(half.frames.len()), vec![self.open(half)]);
-        while let Some((rest, parts)) = open.last_mut() {
+        while let Some((rest, parts)) = open.last_mut().filter(|_| frames.len() < MOST_FRAMES) {
             match rest.next() {
                 Some(frame) if frame.kind() == FrameKind::PART => {
                     let part = parts.next();

@@ -123,6 +123,17 @@ impl Frame {
         }
     }
 
+    /// Whether it is a Python or Java function that comes with the language.
+    pub fn is_of_standard_library(&self) -> bool {
+        self.symbols.iter().any(|Symbol { name, file, .. }| match (&self.place, file.as_deref()) {
+            (Place::Managed(Language::Java), _) => ["java.", "jdk.", "sun."].iter().any(|it| name.starts_with(it)),
+            (Place::Managed(Language::Python), Some(file)) => {
+                file.starts_with("<frozen ") || file.contains("/python3.") && !file.contains("-packages/")
+            }
+            _ => false,
+        })
+    }
+
     /// Whether this is the marker called `name`.
     pub fn is_marker(&self, name: &str) -> bool {
         self.place == Place::Elsewhere && matches!(&self.symbols[..], [only] if &*only.name == name)

@@ -81,6 +81,10 @@ impl Layouts {
         }
     }
 
+    pub fn has_file(&self, id: ObjectId) -> bool {
+        self.files.contains_key(&id)
+    }
+
     /// Marks a file that has a layout. It may have been closed and opened again since it got that.
     pub fn meet_file(&mut self, id: ObjectId, binary: &Arc<Binary>) {
         if let Some(file) = self.files.get_mut(&id) {
@@ -110,7 +114,10 @@ impl Layouts {
         let failed = |reason| Build { title: "a runtime".into(), layout: Err(reason), lacks: None };
         let build = match found {
             Ok(Some(build)) => build,
-            _ if process::has_ended(pid) => return drop(self.processes.remove(&pid)),
+            _ if process::has_ended(pid) => {
+                self.processes.remove(&pid);
+                return;
+            }
             Ok(None) if process.met.elapsed() < LONGEST_START => return,
             Ok(None) => failed("its tables are never ready".into()),
             Err(error) => failed(format!("{error:#}")),
@@ -167,7 +174,9 @@ impl Layouts {
                 }
                 is_alive
             });
-            self.files.retain(|&id, file| file.binary.strong_count() > 0 || in_kernel.remove(id).is_err());
+        }
+        if self.files.len() + self.processes.len() >= LAYOUTS as usize {
+            self.files.retain(|&id, file| file.binary.strong_count() > 0 || self.in_kernel.remove(id).is_err());
         }
         self.in_kernel.insert(key, layout).context("too many files and processes hold runtimes")?;
         word!(self.control, 0, Control, layouts_added).fetch_add(1, SeqCst);

@@ -144,6 +144,15 @@ fn code_mapping(line: &[u8]) -> Option<CodeMapping> {
     path.is_absolute().then(|| CodeMapping { addresses, offset, inode, path: path.into(), is_deleted })
 }
 
+/// The program that runs the script `file`, as its first line gives that, also through `env`.
+pub fn interpreter_of(file: &Path) -> Option<PathBuf> {
+    let mut start = Vec::new();
+    std::fs::File::open(file).and_then(|file| file.take(256).read_to_end(&mut start)).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
+    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    find_program(OsStr::from_bytes(words.find(|word| !word.ends_with(b"/env") && !word.starts_with(b"-"))?)).ok()
+}
+
 /// The file that running `program` would execute.
 pub fn find_program(program: &OsStr) -> Result<PathBuf> {
     let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();

@@ -15,6 +15,14 @@ fn generators_coroutines_and_comprehensions_appear() {
 }
 
 #[test]
+fn a_generator_that_catches_a_thrown_exception_has_a_whole_stack() {
+    for python in each("python") {
+        let profile = python.record("thrown", 0.5);
+        assert_plays(&python, &profile, &["relay", "relay", "catch", "Cart.spin"]);
+    }
+}
+
+#[test]
 fn each_thread_has_its_own_stack_whoever_holds_the_gil() {
     for python in each("python") {
         let profile = python.record("threads", 0.5);

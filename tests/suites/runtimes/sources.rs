@@ -18,6 +18,9 @@ fn a_wait_names_the_function_that_blocked() {
             assert!(waits >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
         }
         assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
+        // The summary shows it too, after the library function that it called.
+        let called = if runtime.is_python() { "Event.wait (threading.py)" } else { "java.lang.Thread.sleep" };
+        assert!(profile.stderr.contains(&format!("{called} ← {}", runtime.name(blocker))), "{}", profile.stderr);
     }
 }
 

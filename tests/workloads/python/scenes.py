@@ -69,6 +69,25 @@ def suspended() -> None:
     repeat(lambda: asyncio.run(root_task()))
 
 
+def catch() -> Iterator[None]:
+    while True:
+        try:
+            yield
+        except KeyError:
+            spin(1000)
+
+
+def relay(inner: Iterator[None]) -> Iterator[None]:
+    yield from inner
+
+
+def thrown() -> None:
+    """The exception passes two generators that do not run."""
+    outer: Any = relay(relay(catch()))
+    next(outer)
+    repeat(lambda: outer.throw(KeyError()))
+
+
 def hash_without_the_lock() -> None:
     data = bytes(1 << 20)
     repeat(lambda: hashlib.sha256(data))
@@ -105,7 +124,8 @@ def churn() -> None:
     def make_and_run() -> None:
         number = next(numbers)
         scope: dict[str, Any] = {"mark": (mark_0, mark_1, mark_2)[number % 3]}
-        exec(compile(f"def made_{number}():\n    mark()\nmade_{number}()\n", f"made_{number}.py", "exec"), scope)
+        source = f"def made_{number}():\n    mark()\nmade_{number}()\n"
+        exec(compile(source, f"made_{number}.py", "exec"), scope)  # noqa: S102
         scope.clear()
 
     repeat(make_and_run)
@@ -146,7 +166,7 @@ def forked() -> None:
 
 
 def wait_for_stock() -> None:
-    time.sleep(0.02)
+    threading.Event().wait(0.02)
 
 
 def block() -> None:

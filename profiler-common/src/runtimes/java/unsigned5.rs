@@ -43,7 +43,8 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_number_comes_back_whatever_follows_it(number: u32, shift in 0..32, excluded in 0..2u64, mut bytes: [u8; 8]) {
+        fn a_number_comes_back_whatever_follows_it(number: u32, shift in 0..32u32, excluded in 0..2u64, rest: [u8; 8]) {
+            let mut bytes = rest;
             let encoded = encode((number >> shift).into(), excluded);
             bytes[..encoded.len()].copy_from_slice(&encoded);
             prop_assert_eq!(decode(u64::from_le_bytes(bytes), excluded), (number >> shift, encoded.len() as u64));

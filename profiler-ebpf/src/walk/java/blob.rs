@@ -74,10 +74,14 @@ pub extern "C" fn find_java_blob(workspace: *mut Workspace, pc: u64) -> u64 {
 #[inline(always)]
 fn find(workspace: &mut Workspace, pc: u64) -> Option<()> {
     workspace.spend(1)?;
-    let (super::State { layout, blob, .. }, buffer) = (&mut workspace.states.java, &mut workspace.buffer);
+    let super::State { layout, blob, .. } = &mut workspace.states.java;
     let heap = *layout.heap_of(pc)?;
     (blob.segment, blob.first_read) = ((pc - heap.code.start) >> (layout.segment_bits % 64), u64::MAX);
     for _ in 0..sys::opaque(MOST_HOPS) {
+        if workspace.states.java.blob.segment < workspace.states.java.blob.first_read {
+            workspace.spend(1)?;
+        }
+        let (super::State { layout, blob, .. }, buffer) = (&mut workspace.states.java, &mut workspace.buffer);
         sys::forget_memory(blob, buffer);
         if blob.segment < blob.first_read {
             blob.first_read = blob.segment.saturating_sub(MAP_BYTES - 1);

@@ -1,21 +1,23 @@
 //! The frames of compiled methods and of stubs.
 
 use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::runtimes::java::shape::{self, Shape, Spare};
+use profiler_common::runtimes::java::shape::{self, Shape};
 use profiler_common::unwind::{Arch, origin};
 
 use super::blob::{find_java_blob, identify_java_stub};
 use super::scopes::{self, Site, find_java_scope};
 use super::{INVALID, JAVA, continuation, expected, guess, leave};
 use crate::kernel::arch::ARCH;
+use crate::kernel::sys;
 use crate::walk::scratch::Scratch;
 use crate::walk::window::Window;
 use crate::walk::workspace::Workspace;
 use crate::walk::workspace::cache::Key;
 use crate::walk::{GO_ON, publish};
 
-/// The call stub has its frame from about this far before its call to this far after it.
-const CALL_STUB_REACH: u64 = 256;
+/// How far before and after its call the call stub may reach, and how far it is sure to have its frame.
+const MAYBE_CALL_STUB: [u64; 2] = [256, 128];
+const SURELY_CALL_STUB: [u64; 2] = [64, 32];
 
 /// What [`take_java_method`] gives if the blob is no method.
 const STUB: u64 = u64::MAX;
@@ -96,7 +98,15 @@ fn site_of_call(workspace: &mut Workspace, pc: u64) -> Option<Site> {
         return Some(site);
     }
     let is_exact = find_java_scope(workspace, pc) != 0;
-    scopes::site(workspace, is_exact).inspect(|site| key.set(site.0))
+    // Only a true return address has an entry. So whatever fails from here on is no reason to guess again.
+    let site = scopes::site(workspace, is_exact);
+    if site.is_none() && is_exact {
+        workspace.states.java.guess.confirm(true);
+    }
+    if let Some(site) = site.filter(|_| workspace.states.java.scopes.is_named()) {
+        key.set(site.0);
+    }
+    site
 }
 
 /// A sample can be at any instruction, so its site would only push others out of the cache.
@@ -144,31 +154,28 @@ fn take_stub(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspa
     }
     let frame = Frame::new(JAVA, ObjectId(identify_java_stub(workspace)), 0);
     let is_named = |start: &[u8; 4]| workspace.buffer.u32(0) | 0x20 == u32::from_le_bytes(*start).into();
-    // The VM itself calls `flush_icache_stub`, which has no frame.
-    if is_interrupted && is_named(b"flus") {
+    // The VM calls `flush_icache_stub`, which has no frame. Native code calls Java through the call stub, or through a
+    // stub of the foreign function interface.
+    let (is_frameless, is_upcall) = (is_named(b"flus"), is_named(b"upca"));
+    let is_near = |[before, after]: [u64; 2]| is_interrupted && from_call_stub.wrapping_add(before) < before + after;
+    if is_frameless || is_upcall || from_call_stub == 0 || is_near(MAYBE_CALL_STUB) {
         scratch.push(frame);
-        scratch.registers = shape::caller(ARCH, Shape::ENTERED, &at, 0, &Spare::default(), |word| window.read(word))?;
-        return Some(GO_ON);
-    }
-    // Native code calls Java through the call stub, or through a stub of the foreign function interface.
-    let is_entry = from_call_stub == 0
-        || is_interrupted && from_call_stub.wrapping_add(CALL_STUB_REACH) < CALL_STUB_REACH + CALL_STUB_REACH / 4
-        || is_named(b"upca");
-    if is_entry {
-        (at.fp.wrapping_sub(at.sp) < 1 << 16).then_some(())?;
-        scratch.push(frame);
-        leave(scratch, window, &mut workspace.states.java, at.fp, at.fp.wrapping_add(16))?;
+        workspace.states.java.guess.confirm(true);
         workspace.states.java.expected = expected::ANYTHING;
+        let shape = match guess::shape_of_stub(workspace, &at) {
+            _ if is_frameless => Shape::ENTERED,
+            Shape::WHOLE if is_upcall || from_call_stub == 0 || is_near(SURELY_CALL_STUB) => Shape::LINKED,
+            shape if is_upcall => shape,
+            _ => return None,
+        };
+        let caller = shape::caller(ARCH, shape, &at, 0, &workspace.states.java.guess.spare, |word| window.read(word))?;
+        sys::assign(&mut scratch.registers, &caller);
         return Some(GO_ON);
     }
     guess::check_address(workspace, at.pc)?;
     scratch.push(frame);
     let frame_bytes = workspace.states.java.blob.frame_bytes(&workspace.states.java.layout);
-    let shape = match guess::shape_at(workspace, at.pc, false) {
-        Shape::WHOLE if is_interrupted => guess::shape_at(workspace, at.pc, true),
-        _ if !is_interrupted => Shape::WHOLE,
-        shape => shape,
-    };
+    let shape = guess::shape_of_stub(workspace, &at);
     // A stub that gives no size has either linked a frame, or has none.
     let has_saved_return = ARCH == Arch::Arm64 && at.fp >= at.sp && window.read(at.fp + 8) == Some(at.lr);
     let (shape, expected) = match shape {

@@ -6,7 +6,7 @@
 //! then lie further on, and a search would find the return address of some outer frame and skip those between.
 
 use profiler_common::runtimes::java::shape::{self, Code, Shape, Spare};
-use profiler_common::unwind::Registers;
+use profiler_common::unwind::{Registers, origin};
 
 use super::{INVALID, expected, interpreted};
 use crate::kernel::arch::{self, ARCH};
@@ -45,6 +45,11 @@ pub struct Guess {
 }
 
 impl Guess {
+    #[inline(always)]
+    pub fn is_proven(&self) -> bool {
+        self.unproven == 0
+    }
+
     /// One more frame was valid. `is_last` says that it ends the Java frames.
     #[inline(always)]
     pub fn confirm(&mut self, is_last: bool) {
@@ -73,6 +78,17 @@ pub fn code_at(workspace: &mut Workspace, pc: u64) -> Option<Code> {
 #[inline(always)]
 pub fn shape_at(workspace: &mut Workspace, pc: u64, is_early: bool) -> Shape {
     Shape(java_shape_at(workspace, pc, is_early.into()))
+}
+
+/// A stub does not say where its prologue ends.
+#[inline(always)]
+pub fn shape_of_stub(workspace: &mut Workspace, at: &Registers) -> Shape {
+    if at.origin != origin::INTERRUPT {
+        return Shape::WHOLE;
+    }
+    Some(shape_at(workspace, at.pc, false))
+        .filter(|&it| it != Shape::WHOLE)
+        .unwrap_or_else(|| shape_at(workspace, at.pc, true))
 }
 
 #[unsafe(no_mangle)]
@@ -111,10 +127,10 @@ extern "C" fn begin_java_guess(scratch: *mut Scratch, workspace: *mut Workspace)
     read_spare(scratch, &mut workspace.states.java);
     let guess = &mut workspace.states.java.guess;
     sys::assign(&mut guess.at, &scratch.registers);
-    (guess.depth, guess.hash, guess.parts) = (scratch.depth, scratch.hash, scratch.parts);
-    if guess.unproven == 0 {
+    if guess.unproven == 0 || guess.parts != scratch.parts {
         (guess.sure_depth, guess.sure_hash) = (scratch.depth, scratch.hash);
     }
+    (guess.depth, guess.hash, guess.parts) = (scratch.depth, scratch.hash, scratch.parts);
     (guess.unproven, guess.tried, guess.valid_pc) = (PROOF, 0, 0);
     0
 }
@@ -156,6 +172,10 @@ extern "C" fn try_java_shape(scratch: *mut Scratch, window: *mut Window, workspa
     else {
         return STOP;
     };
+    // Its reads may each cost a page fault.
+    if workspace.spend(4).is_none() {
+        return STOP;
+    }
     let guess = &mut workspace.states.java.guess;
     guess.tried += 1;
     let shape = match guess.tried {

@@ -12,6 +12,7 @@ mod interpreted;
 mod method;
 mod scopes;
 
+use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::runtimes::java::Layout;
 use profiler_common::unwind::{Registers, origin, unsigned};
@@ -72,6 +73,10 @@ pub extern "C" fn step_java(scratch: *mut Scratch, window: *mut Window, workspac
         INVALID
     };
     if outcome == INVALID {
+        if scratch.depth == 0 && workspace.states.java.guess.is_proven() {
+            // Otherwise the sample would have no leaf.
+            scratch.push(Frame::new(JAVA, ObjectId::NONE, 0));
+        }
         return guess::guess_again(scratch, window, workspace);
     }
     workspace.states.java.guess.confirm(outcome == GO_ON);
@@ -96,7 +101,7 @@ extern "C" fn begin_java(scratch: *mut Scratch, workspace: *mut Workspace) -> u6
         // Userspace gives a layout of another kind to a process whose tables it cannot read, so as not to be asked again.
         Some(layout) => sys::copy(&mut state.layout, &layout.words),
         None => {
-            runtime::ask_for_layout(workspace.process);
+            runtime::ask_for_layout(workspace.process, &scratch.mapping);
             state.layout.heaps.iter_mut().for_each(|heap| sys::store(&mut heap.code.len, 0));
             state.layout.interpreter.len = 0;
             state.layout.changes[0] = 0;

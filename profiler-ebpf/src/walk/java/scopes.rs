@@ -34,6 +34,8 @@ pub struct Scopes {
     /// In the scope that was last read.
     position: u64,
     depth: u64,
+    /// How many of the site's methods could not be described.
+    unnamed: u64,
     hash: u64,
     record: Record<[Frame; MOST_INLINED]>,
 }
@@ -108,6 +110,12 @@ impl Loop for Search<'_> {
 }
 
 impl Scopes {
+    /// Whether all methods of the last site have names.
+    #[inline(always)]
+    pub fn is_named(&self) -> bool {
+        self.unnamed == 0
+    }
+
     /// Has the next site be that of the compiled method alone, as in its prologue.
     #[inline(always)]
     pub fn clear(&mut self) {
@@ -119,7 +127,7 @@ impl Scopes {
 #[inline(always)]
 pub fn site(workspace: &mut Workspace, is_exact: bool) -> Option<Site> {
     let scopes = &mut workspace.states.java.scopes;
-    (scopes.depth, scopes.hash) = (0, hash::mix(config!(seed), JAVA.bit()));
+    (scopes.depth, scopes.unnamed, scopes.hash) = (0, 0, hash::mix(config!(seed), JAVA.bit()));
     for _ in 0..sys::opaque(MOST_INLINED as u64) {
         let address = next_java_scope(workspace);
         method::identify_java_method(workspace, address);
@@ -164,6 +172,7 @@ extern "C" fn add_java_scope(workspace: *mut Workspace, address: u64) -> u64 {
     let frame = Frame::new(JAVA, ObjectId(method.id), scopes.position);
     scopes.record.body[sys::opaque(scopes.depth) as usize % MOST_INLINED] = frame;
     (scopes.depth, scopes.hash) = (scopes.depth + 1, hash::mix(scopes.hash, frame.fingerprint()));
+    scopes.unnamed += u64::from(method.id == 0);
     if scopes.scope != 0 {
         return MORE;
     } else if address != blob.header.u64(layout.nmethod_method) {

@@ -136,8 +136,9 @@ fn describe(workspace: &mut Workspace, key: Key) -> u64 {
     }
     // A table in a page that is not in memory may be there the next time.
     let has_lines = add_line_table(workspace, lines).is_some();
-    // Userspace finds the classes of older code in its source, which is within reach only while the process lives.
-    workspace.description.is_urgent = (workspace.states.python.layout.minor < FIRST_QUALIFIED).into();
+    if workspace.states.python.layout.minor < FIRST_QUALIFIED {
+        workspace.description.needs_source();
+    }
     let Some(ObjectId(id)) = workspace.announce(PYTHON) else { return UNNAMED };
     if has_lines {
         key.set(id);
@@ -170,6 +171,9 @@ fn add_line_table(workspace: &mut Workspace, table: u64) -> Option<()> {
 pub extern "C" fn python_bytecode_copy(workspace: *mut Workspace, code: u64, index: u32) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    if workspace.spend(2).is_none() {
+        return 0;
+    }
     let copies = workspace.read(code.wrapping_add(workspace.states.python.layout.code_copies.into()));
     // The array begins with its length.
     copies.and_then(|copies| workspace.read(copies.wrapping_add(8 + 8 * u64::from(index)))).unwrap_or(0)

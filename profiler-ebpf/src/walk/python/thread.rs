@@ -24,6 +24,8 @@ pub struct Search {
     /// The next interpreter and thread state to look at, or 0.
     interpreter: u64,
     thread: u64,
+    /// The interpreter whose threads are being looked at.
+    owner: u64,
     /// The thread state that was found, and its innermost frame.
     found: u64,
     pub innermost: u64,
@@ -50,7 +52,7 @@ pub fn find_first(workspace: &mut Workspace) -> Option<()> {
     if second == 0
         && let Some(thread) = key.get()
     {
-        (state.search.interpreter, state.search.thread) = (0, thread);
+        (state.search.interpreter, state.search.owner, state.search.thread) = (0, first, thread);
         search_python_threads(workspace, 1);
     }
     if workspace.states.python.frame == 0 {
@@ -97,7 +99,7 @@ fn look_at_next(workspace: &mut Workspace) -> Option<()> {
     if search.thread == 0 {
         let interpreter = Some(core::mem::take(&mut search.interpreter)).filter(|&address| address != 0)?;
         buffer.fill(interpreter.wrapping_add(layout.interpreter_threads.into()), 8)?;
-        search.thread = buffer.u64(0);
+        (search.owner, search.thread) = (interpreter, buffer.u64(0));
         buffer.fill(interpreter.wrapping_add(layout.interpreter_next.into()), 8)?;
         search.interpreter = buffer.u64(0);
         return Some(());
@@ -110,7 +112,8 @@ fn look_at_next(workspace: &mut Workspace) -> Option<()> {
         // The kernel learns a first thread's pointer only when that thread first leaves its CPU. Its state is the last.
         Arch::Arm64 => distance < PTHREAD_BYTES || (search.thread_pointer, search.thread) == (0, 0),
     };
-    if is_ours {
+    // A state that has been freed may still have the thread's id. Its interpreter, which follows `next`, is overwritten sooner.
+    if is_ours && buffer.u64(layout.thread_next + 8) == search.owner {
         *cframe = buffer.u64(layout.thread_cframe);
         *frame = match layout.thread_frame {
             0 => buffer.fill(cframe.wrapping_add(layout.cframe_frame.into()), 8).map_or(0, |()| buffer.u64(0)),

@@ -8,8 +8,9 @@ use profiler_common::records::{Header, kind};
 use profiler_common::runtimes::{FrameKind, LONGEST_TABLE};
 
 use super::Workspace;
-use crate::kernel::sys::{self, Loop};
-use crate::settings::config;
+use crate::kernel::sys::{self, Loop, peek};
+use crate::kernel::task::Task;
+use crate::settings::{config, offset};
 use crate::walk::objects;
 
 /// Each part starts within this many bytes.
@@ -21,7 +22,7 @@ pub struct Description {
     len: u64,
     hash: u64,
     /// 1 if userspace is to be woken for it.
-    pub is_urgent: u64,
+    is_urgent: u64,
     header: Header,
     words: [u64; BYTES as usize / 8 + 2],
 }
@@ -29,7 +30,15 @@ pub struct Description {
 impl Description {
     #[inline(always)]
     pub fn begin(&mut self) {
-        (self.len, self.is_urgent) = (0, 0);
+        (self.len, self.hash, self.is_urgent) = (0, config!(seed), 0);
+    }
+
+    /// Userspace will add to it from a source file. That is within reach only while the process lives, and may be another
+    /// in each container, so the id then depends on the process's root too.
+    #[inline(always)]
+    pub fn needs_source(&mut self) {
+        let root = peek(peek(Task::current().0.address(), offset!(task_fs)), offset!(fs_root));
+        (self.hash, self.is_urgent) = (hash::mix(self.hash, root), 1);
     }
 
     #[inline(always)]
@@ -51,7 +60,7 @@ impl Workspace {
     #[inline(always)]
     pub fn announce(&mut self, kind: FrameKind) -> Option<ObjectId> {
         self.spend(4 + self.description.len / 128)?;
-        self.description.hash = hash::mix(config!(seed), kind.0.into());
+        self.description.hash = hash::mix(self.description.hash, kind.0.into());
         self.description.header.detail = u32::from(kind.0) << 24 | self.pid as u32;
         Some(ObjectId(announce_description(&mut self.description))).filter(|&id| id != ObjectId::NONE)
     }

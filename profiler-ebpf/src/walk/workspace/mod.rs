@@ -25,8 +25,8 @@ pub use recent::{Met, Recent};
 #[map]
 static WORKSPACES: HashMap<u32, Workspace> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
-/// What one walk may spend on reading objects. A unit is some hundred nanoseconds, so however a target arranges its
-/// memory, it cannot keep a CPU in the walk for more than a few milliseconds.
+/// What one walk may spend on reading the target. A unit is about one read, so however a target arranges its memory, it
+/// cannot keep a CPU in the walk for long.
 const BUDGET: i64 = 16384;
 
 #[repr(C)]

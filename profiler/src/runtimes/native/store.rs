@@ -22,6 +22,8 @@ struct Entry {
     run: Option<Run>,
     /// Alive while samples refer to the file.
     binary: Weak<Binary>,
+    /// It was given a runtime's layout, which may have had to make room since.
+    is_runtime: bool,
 }
 
 pub struct Store {
@@ -54,13 +56,21 @@ impl Store {
         if self.entries.len() >= TABLES as usize {
             self.evict(|_, evicted| (evicted >= 64).then_some(()))?.context("too many files have tables")?;
         }
-        let built = match (self.entries.shift_remove(&id).and_then(|entry| entry.run), binary) {
+        let known = self.entries.shift_remove(&id);
+        let was_runtime = known.as_ref().is_some_and(|entry| entry.is_runtime);
+        if let Some(binary) = binary.filter(|_| was_runtime && !self.layouts.has_file(id))
+            && let Ok(Some(runtime)) = self.worker.recognise(binary.file())
+        {
+            self.layouts.add_file(id, binary, runtime, note);
+        }
+        let built = match (known.and_then(|entry| entry.run), binary) {
             (None, Some(binary)) => self.build(id, binary, note).map(Some),
             (run, _) => Ok(run),
         };
         binary.into_iter().for_each(|binary| self.layouts.meet_file(id, binary));
         let run = *built.as_ref().unwrap_or(&None);
-        self.entries.insert(id, Entry { run, binary: binary.map(Arc::downgrade).unwrap_or_default() });
+        let is_runtime = was_runtime || self.layouts.has_file(id);
+        self.entries.insert(id, Entry { run, is_runtime, binary: binary.map(Arc::downgrade).unwrap_or_default() });
         if run.is_none() {
             self.arenas.do_without(id)?;
         }

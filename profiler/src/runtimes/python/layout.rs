@@ -61,9 +61,15 @@ pub fn of_version(minor: u8) -> Layout {
     };
     match minor {
         9 => of_3_9,
-        10 => {
-            Layout { calls: calls::CFRAME_EACH, thread_cframe: 48, cframe_previous: 8, frame_instruction: 96, ..of_3_9 }
-        }
+        10 => Layout {
+            calls: calls::CFRAME_EACH,
+            thread_cframe: 48,
+            cframe_previous: 8,
+            frame_depth: 80,
+            frame_instruction: 96,
+            frame_mark: 108,
+            ..of_3_9
+        },
         11 => of_3_11,
         _ => Layout {
             calls: calls::ENTRY_FRAMES,

@@ -26,7 +26,8 @@ impl<'a> Code<'a> {
 
 pub fn name_frames(description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
     let Code { minor, first_line, name, file, table } = Code::read(description)?;
-    let (name, file): (Arc<str>, Arc<str>) = (format!("{name} ({})", short_path(&file)).into(), file.into());
+    let (name, file): (Arc<str>, Arc<str>) =
+        (format!("{name} ({})", short_path(&file.replace("/./", "/"))).into(), file.into());
     let frame = |position: &u64| {
         let line = match position.checked_sub(2) {
             Some(offset) => table.and_then(|table| lines::line(minor, table, first_line, offset)),
@@ -70,7 +71,7 @@ mod tests {
             ("/venv/lib/python3.12/site-packages/django/db/models/query.py", "django/db/models/query.py"),
             ("/usr/lib/python3/dist-packages/six.py", "six.py"),
             ("/opt/lib/python3.14t/concurrent/futures/thread.py", "concurrent/futures/thread.py"),
-            ("/srv/./main.py", "main.py"),
+            ("./main.py", "main.py"),
             ("/main.py", "/main.py"),
             ("main.py", "main.py"),
             ("<frozen runpy>", "<frozen runpy>"),

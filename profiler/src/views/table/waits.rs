@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::grid::Grid;
 use super::left_out;
-use crate::profile::{Frame, Functions, Measure, Profile, Stack, add, sum};
+use crate::profile::{Frame, Functions, Measure, Place, Profile, Stack, add, sum};
 use crate::units::{amount, grouped, share};
 use crate::views::View;
 
@@ -21,7 +21,8 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     for measure in measures {
         let mut sums: BTreeMap<Vec<&str>, [u64; 2]> = BTreeMap::new();
         for (stack, row) in profile.stacks.iter().filter(|(_, row)| measure.of(row) > 0) {
-            let [value, count] = sums.entry(callers(&functions, stack)).or_default();
+            let [value, count] =
+                sums.entry(managed_callers(profile, stack).unwrap_or_else(|| callers(&functions, stack))).or_default();
             add(value, measure.of(row));
             add(count, row.samples);
         }
@@ -52,4 +53,19 @@ fn callers<'a>(functions: &'a Functions<'_>, stack: &'a Stack) -> Vec<&'a str> {
         Some(_) => user().take(CALLERS).collect(),
         None => inner_first().take(CALLERS).collect(),
     }
+}
+
+/// In a stack with Python or Java frames: the innermost functions outside the language's own library, and what they called.
+fn managed_callers<'a>(profile: &'a Profile, stack: &Stack) -> Option<Vec<&'a str>> {
+    let is_managed = |frame: &&Frame| matches!(frame.place, Place::Managed(_));
+    let name = |frame: &'a Frame| frame.symbols.last().map(|symbol| &*symbol.name);
+    let user = stack.frames.iter().rev().map(|&id| profile.frame(id)).filter(|frame| frame.place != Place::Kernel);
+    let frames: Vec<_> = user.filter(|frame| !frame.symbols.is_empty()).collect();
+    let first_managed = frames.iter().position(is_managed)?;
+    let Some(own) = frames.iter().position(|frame| is_managed(frame) && !frame.is_of_standard_library()) else {
+        return Some(frames.into_iter().filter(is_managed).filter_map(name).take(CALLERS).collect());
+    };
+    let called = frames[..own].iter().rev().find(|frame| own == first_managed || is_managed(frame));
+    let callers = frames[own..].iter().copied().filter(is_managed);
+    Some(called.copied().into_iter().chain(callers).filter_map(name).take(CALLERS).collect())
 }

@@ -1,9 +1,11 @@
 //! Processes that start after the capture and end before it.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
-use profiler_tests::runtimes::each_of_both;
-use profiler_tests::{Cgroup, Live, Run, record_command};
+use profiler_tests::runtimes::{debians, each_of_both};
+use profiler_tests::{Cgroup, Live, Run, capture, record_command};
 
 #[test]
 fn a_program_that_is_the_target_has_names_from_its_start() {
@@ -14,6 +16,17 @@ fn a_program_that_is_the_target_has_names_from_its_start() {
         assert!(profile.count(|stack| stack.has(&spin)) >= 50, "{}", profile.stderr);
         profile.assert_among(|stack| stack.has(&spin), 0.99, |stack| stack.is_whole_and_named());
     }
+}
+
+#[test]
+fn so_has_a_script_that_names_its_interpreter() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = folder.path().join("tool");
+    let text = format!("#!/usr/bin/env {}\nimport time\ntime.sleep(0.002)\n", debians("python").program.display());
+    fs::write(&script, text).and_then(|()| fs::set_permissions(&script, Permissions::from_mode(0o755))).unwrap();
+    let profile = capture(["latency", "syscall", "--stacks", "--", script.to_str().unwrap()]);
+    let sleeps = profile.count(|stack| stack.has("clock_nanosleep") && stack.is_whole_and_named());
+    assert_eq!(sleeps, 1, "{}", profile.stderr);
 }
 
 /// The first process of a build waits for its unwind tables. The later ones need not.

@@ -233,6 +233,11 @@ public final class Scenes {
     }
 
     public static void main(String[] args) throws ReflectiveOperationException, IOException {
+        // The first lambda and the first reflection each load many classes, which is no part of a scene.
+        Cart cart = new Cart();
+        repeat(() -> cart.tax());
+        repeat(Scenes::mark);
+        Scenes.class.getDeclaredMethod("mark").invoke(null);
         seconds = Double.parseDouble(args[1]);
         library = args.length > 2 ? args[2] : null;
         System.out.println("ready");
