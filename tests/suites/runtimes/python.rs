@@ -15,10 +15,17 @@ fn generators_coroutines_and_comprehensions_appear() {
 }
 
 #[test]
-fn a_generator_that_catches_a_thrown_exception_has_a_whole_stack() {
+fn a_generator_that_catches_a_thrown_exception_has_its_callers() {
     for python in each("python") {
         let profile = python.record("thrown", 0.5);
-        assert_plays(&python, &profile, &["relay", "relay", "catch", "Cart.spin"]);
+        if python.program.to_string_lossy().contains("python-3.9") {
+            // There the generators are not linked to whoever threw.
+            let is_catching = |stack: &Stack| python.passes(stack, &["relay", "relay", "catch", "Cart.spin"]);
+            profile.assert_share(0.7, is_catching);
+            profile.assert_among(is_catching, 1.0, |stack| stack.has("[truncated]"));
+        } else {
+            assert_plays(&python, &profile, &["thrown", "relay", "relay", "catch", "Cart.spin"]);
+        }
     }
 }
 

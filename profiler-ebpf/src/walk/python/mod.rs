@@ -56,6 +56,8 @@ pub struct State {
     pushed: u64,
     /// In 3.9, the registers of a sample that came in the evaluator itself. Otherwise `pc` is 0.
     in_evaluator: Registers,
+    /// How often the walk has been made again from those.
+    repeats: u64,
     /// 1 once a frame marks where the native walk ended.
     has_gap: u64,
     code: Buffer<256>,
@@ -114,8 +116,8 @@ extern "C" fn begin_python(scratch: *mut Scratch, workspace: *mut Workspace) -> 
     sys::copy(&mut state.layout, &layout.words);
     state.window.clear();
     state.recent.begin();
-    let State { phase, anchor, collected, pushed, in_evaluator, has_gap, .. } = state;
-    for word in [phase, anchor, collected, pushed, &mut in_evaluator.pc, has_gap] {
+    let State { phase, anchor, collected, pushed, in_evaluator, repeats, has_gap, .. } = state;
+    for word in [phase, anchor, collected, pushed, &mut in_evaluator.pc, repeats, has_gap] {
         sys::store(word, 0);
     }
     state.outcome = NATIVE;
@@ -146,8 +148,8 @@ fn find_interpreter(scratch: &Scratch, process: u64) -> Option<(ObjectId, u64)> 
 fn wait(scratch: &mut Scratch, state: &mut State) -> u64 {
     state.phase = phase::WAITING;
     let is_over = state.collected == 0 && state.frame == 0;
-    // In 3.9 the rest of the stack may yet show that the frames have gone to the wrong evaluators.
-    if is_over && state.in_evaluator.pc == 0 {
+    // In 3.9 the rest of the stack may yet have an evaluator that is left over.
+    if is_over && state.layout.calls != calls::BY_EVALUATOR {
         scratch.turns.finish(PYTHON);
     }
     if scratch.turns.has_ended() {
@@ -165,7 +167,8 @@ fn wait(scratch: &mut Scratch, state: &mut State) -> u64 {
 /// In 3.9, gives the turn's outcome unless the native frame is the evaluator's and has a Python frame.
 ///
 /// An evaluator that is just beginning or ending has none. That shows only at the root, where one evaluator is left over,
-/// and the walk is then made again.
+/// and the walk is then made again without the innermost. If one is still left over, the chain of frames has ended early.
+/// The first walk was then the better one, and is made once more.
 #[inline(always)]
 fn wait_for_evaluator(scratch: &mut Scratch, state: &mut State) -> Option<u64> {
     let position = scratch.mapping.frame_at(scratch.registers.instruction()).position();
@@ -178,10 +181,17 @@ fn wait_for_evaluator(scratch: &mut Scratch, state: &mut State) -> Option<u64> {
         }
         return None;
     }
+    if state.in_evaluator.pc == 0 || state.repeats == 2 {
+        scratch.turns.is_broken = 1;
+        scratch.turns.finish(PYTHON);
+        return Some(NATIVE);
+    }
     sys::assign(&mut scratch.registers, &state.in_evaluator);
     scratch.empty();
-    (scratch.parts, state.in_evaluator.pc) = (0, 0);
+    (scratch.parts, state.repeats) = (0, state.repeats + 1);
     (state.frame, state.phase) = (state.search.innermost, phase::COLLECTING);
+    // Only the turn that is taken for the first one looks at the innermost frame.
+    state.search.is_new = state.repeats / 2;
     Some(AGAIN)
 }
 

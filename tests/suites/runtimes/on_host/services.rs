@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
-use std::thread::sleep;
-use std::time::Duration;
 
 use profiler_tests::runtimes::{debians, installed};
 use profiler_tests::services::Service;
@@ -15,6 +13,18 @@ type Hottest = BTreeMap<String, f64>;
 
 fn record(service: &Service) -> Live {
     Live::start(["record", "-F", "999", "--container", &service.container.name])
+}
+
+/// Waits until Tomcat's threads have used this much more CPU time. On a busy machine the compilers take most of it at first.
+fn serve_for(service: &Service, seconds: u64) {
+    let threads = format!("/proc/{}/task", service.first_pid());
+    let used_ns = || {
+        let read = |thread: &fs::DirEntry, name| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
+        let serving = fs::read_dir(&threads).unwrap().flatten().filter(|it| read(it, "comm").starts_with("http-nio"));
+        serving.filter_map(|thread| read(&thread, "schedstat").split(' ').next()?.parse::<u64>().ok()).sum::<u64>()
+    };
+    let end = used_ns() + seconds * 1_000_000_000;
+    wait_until("the service has done its work", || used_ns() >= end);
 }
 
 #[track_caller]
@@ -75,7 +85,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     let service = Service::spring();
     let live = record(&service);
     let _load = service.load();
-    sleep(Duration::from_secs(12));
+    serve_for(&service, 4);
     assert_whole(&live.stop(), "com.shop.Service.cart");
 
     // The peer changes how the VM compiles, so it comes only now.
@@ -85,7 +95,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     };
     agent("start,event=ctimer,interval=1ms");
     let live = record(&service);
-    sleep(Duration::from_secs(12));
+    serve_for(&service, 9);
     let profile = live.stop();
     agent("stop,collapsed,dot,ann,norm,file=/out/peer");
     let folded = service.folder.path().join("peer");
