@@ -25,7 +25,11 @@ pub struct State {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn step_example(scratch: *mut Scratch, _: *mut Window, workspace: *mut Workspace) -> u64 {
+pub extern "C" fn step_example(scratch: *mut Scratch, window: *mut Window, workspace: *mut Workspace) -> u64 {
+    // The verifier checks every argument, but the compiler does not pass one that goes unused.
+    if window.is_null() {
+        return STOP;
+    }
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return STOP };
     push_call(scratch, workspace).map_or(STOP, |()| NATIVE)

@@ -76,8 +76,10 @@ fn numbers(name: &str) -> Vec<u32> {
 #[test]
 fn code_that_is_made_and_dropped_never_has_an_old_name() {
     // Samples are shared out among inlined methods only roughly. Without its counters, the VM's methods are read at every walk.
-    let flags = ["-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
-    let javas = each("java").flat_map(|java| [java.with(&flags[..2]), java.with(&flags)]);
+    // The kernel may drop the pages of the shared class archive at any time, and a stack is truncated at a method in those.
+    let flags =
+        ["-Xshare:off", "-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
+    let javas = each("java").flat_map(|java| [java.with(&flags[..3]), java.with(&flags)]);
     for runtime in each("python").chain(javas) {
         let profile = runtime.record("churn", if runtime.is_python() { 0.7 } else { 2.0 });
         let marks =

@@ -19,8 +19,8 @@ fn a_generator_that_catches_a_thrown_exception_has_its_callers() {
     for python in each("python") {
         let profile = python.record("thrown", 0.5);
         if python.program.to_string_lossy().contains("python-3.9") {
-            // There the generators are not linked to whoever threw.
-            let is_catching = |stack: &Stack| python.passes(stack, &["relay", "relay", "catch", "Cart.spin"]);
+            // There the generators are not linked to whoever threw, and only the innermost relay is linked at all.
+            let is_catching = |stack: &Stack| python.passes(stack, &["relay", "catch", "Cart.spin"]);
             profile.assert_share(0.7, is_catching);
             profile.assert_among(is_catching, 1.0, |stack| stack.has("[truncated]"));
         } else {

@@ -1,7 +1,9 @@
 //! The runtimes with the sources that are not samples of a clock.
 
+use std::collections::BTreeMap;
+
 use profiler_tests::runtimes::{debians, each_of_both};
-use profiler_tests::{Cgroup, Gated, Live, Stack, most_steps};
+use profiler_tests::{Cgroup, Gated, Live, Stack};
 
 /// The workloads sleep this often.
 const SLEEPS: u64 = 20;
@@ -48,11 +50,17 @@ fn with_both_runtimes_the_verifier_is_far_from_its_limit() {
         [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
     {
         let live = Live::start([args, &["-G", cgroup.path()]].concat());
-        let without = most_steps(live.process.id());
         profiler_tests::wait_until("both have joined", || live.stderr().matches("has joined").count() == 2);
         let log = live.stderr();
-        let steps = log.lines().filter_map(|line| line.split_once("the verifier took ")?.1.split_once(" steps"));
-        let most: u64 = steps.map(|(steps, _)| steps.parse().unwrap()).max().unwrap();
+        let mut loads: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
+        for (steps, rest) in
+            log.lines().filter_map(|line| line.split_once("the verifier took ")?.1.split_once(" steps"))
+        {
+            loads.entry(rest.rsplit(' ').next().unwrap()).or_default().push(steps.parse().unwrap());
+        }
+        // A program is first loaded with no runtime.
+        let without = loads.values().map(|steps| steps[0]).max().unwrap();
+        let most = *loads.values().flatten().max().unwrap();
         eprintln!("{args:?}: {without} steps, and {most} with both runtimes");
         assert!(without < most && most <= 250_000, "{log}");
         assert_eq!(live.stop().notes().iter().filter(|note| note.contains("native frames")).count(), 0);

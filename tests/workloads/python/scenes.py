@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -160,6 +161,8 @@ def unicode() -> None:
 
 def forked() -> None:
     if os.fork() == 0:
+        # Before Armv8.1, eBPF cannot read a page that the child has not yet touched itself.
+        traceback.extract_stack()
         split()
         os._exit(0)
     os.wait()

@@ -33,6 +33,8 @@ impl Shape {
     pub const LEFT_INTERPRETER: Self = Self(Self::TRIED + 1);
     /// The same, once x86 code has the return address in a register too.
     pub const RETURNING: Self = Self(Self::TRIED + 2);
+    /// An x86 stub that passes an exception on has popped its return address too.
+    pub const POPPED_RETURN: Self = Self(Self::TRIED + 3);
 }
 
 /// The registers that some shapes need, besides those that every walk tracks. They are 0 unless the frame is the innermost.
@@ -73,6 +75,7 @@ pub fn caller(
         }
         Shape::UNSAVED_FP => (0, 0, at.sp.wrapping_add(frame_bytes)),
         Shape::ENTERED => (on_top, 0, at.sp.wrapping_add(if is_x86 { 8 } else { 0 })),
+        Shape::POPPED_RETURN => (at.sp.wrapping_sub(8), 0, at.sp),
         Shape::PUSHED_FP => ending_at(at.sp.wrapping_add(16)),
         Shape::LINKED if at.fp < at.sp => return None,
         Shape::LINKED => ending_at(at.fp.wrapping_add(16)),
@@ -177,15 +180,19 @@ impl Code {
         }
     }
 
-    /// `add rsp` and `pop rbp`, or `leave`; then a check for a safepoint or an exception; then `ret`.
+    /// `add rsp` and `pop rbp`, or `leave`; then a check for a safepoint or an exception; then `ret`. A stub that passes an
+    /// exception on ends in `pop rdx` and a jump instead.
     #[inline(always)]
     fn x86_epilogue(self) -> Shape {
         let is_last_branch = self.0[2] & 0xff_0000_0000_f0ff == 0xc3_0000_0000_800f;
         let is_last_poll = self.starts(4, 0x4185_02c3) || self.0[2] & 0xff_0000_0000_ffff == 0xc3_0000_0000_0585;
         let checks = self.starts(2, 0x493b) || self.starts(2, 0x4d8b) || self.0[2] & 0xff_fdff == 0x7f_8149;
-        let has_left = matches!(self.previous_byte(), 0x5d | 0xc9) && (checks || self.starts(1, 0xe9));
+        let has_left =
+            matches!(self.previous_byte(), 0x5d | 0xc9) && (checks || self.starts(1, 0xe9) || self.starts(1, 0x5a));
         if self.starts(1, 0x5d) {
             Shape::PUSHED_FP
+        } else if self.0[1] >> 48 == 0x5a5d && (self.starts(1, 0xff) || self.starts(2, 0x41ff)) {
+            Shape::POPPED_RETURN
         } else if self.starts(1, 0xc3) || is_last_branch || is_last_poll || has_left {
             Shape::ENTERED
         } else {
@@ -274,6 +281,15 @@ mod tests {
         assert_eq!(shapes(Arch::X86_64, &method.map(|(bytes, _)| bytes), 4), method.map(|(_, shape)| shape));
         let leaf: [&[u8]; 2] = [b"\x48\x81\xec\x18\x00\x00\x00", b"\x48\x89\x6c\x24\x10"];
         assert_eq!(shapes(Arch::X86_64, &leaf, 2), [Shape::ENTERED, Shape::UNSAVED_FP]);
+    }
+
+    #[test]
+    fn a_stub_that_passes_an_exception_on_takes_its_frame_down_first() {
+        let end: [&[u8]; 4] = [b"\x48\x83\xc4\x10", b"\x5d", b"\x5a", b"\x41\xff\xe2"];
+        assert_eq!(
+            shapes(Arch::X86_64, &end, 0),
+            [Shape::WHOLE, Shape::PUSHED_FP, Shape::ENTERED, Shape::POPPED_RETURN]
+        );
     }
 
     #[test]

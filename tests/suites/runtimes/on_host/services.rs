@@ -23,8 +23,10 @@ fn serve_for(service: &Service, seconds: u64) {
         let serving = fs::read_dir(&threads).unwrap().flatten().filter(|it| read(it, "comm").starts_with("http-nio"));
         serving.filter_map(|thread| read(&thread, "schedstat").split(' ').next()?.parse::<u64>().ok()).sum::<u64>()
     };
-    let end = used_ns() + seconds * 1_000_000_000;
-    wait_until("the service has done its work", || used_ns() >= end);
+    let start = used_ns();
+    for second in 1..=seconds {
+        wait_until("the service has done its work", || used_ns() >= start + second * 1_000_000_000);
+    }
 }
 
 #[track_caller]
@@ -95,7 +97,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     };
     agent("start,event=ctimer,interval=1ms");
     let live = record(&service);
-    serve_for(&service, 9);
+    serve_for(&service, 13);
     let profile = live.stop();
     agent("stop,collapsed,dot,ann,norm,file=/out/peer");
     let folded = service.folder.path().join("peer");
