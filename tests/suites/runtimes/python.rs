@@ -50,8 +50,8 @@ fn each_thread_has_its_own_stack_whoever_holds_the_gil() {
 #[test]
 fn a_forked_worker_has_its_names() {
     for python in each("python") {
-        // On an emulated CPU, the fork and the exit take up to 60 samples by themselves.
-        let seconds = if profiler_tests::in_guest() { 5.0 } else { 0.5 };
+        // On an emulated CPU, the fork and the exit take about 80 samples by themselves.
+        let seconds = if profiler_tests::in_guest() { 10.0 } else { 0.5 };
         assert_plays(&python, &python.record("forked", seconds), &["forked", "split", "Cart.checkout"]);
     }
 }
