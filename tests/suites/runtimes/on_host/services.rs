@@ -106,9 +106,19 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     // It marks Java frames with their tier. All other frames of ours are left out already.
     let common = |frame: &str| {
         let java = ["_[j]", "_[i]", "_[0]", "_[1]"].iter().find_map(|mark| frame.strip_suffix(mark));
-        java.or(Some(frame).filter(|frame| is_method(frame))).map(String::from)
+        java.or(Some(frame).filter(|frame| is_method(frame))).map(without_lambda_number)
     };
     compare(&profile, &fs::read_to_string(folded).unwrap(), "com.shop.Service.cart", common);
+}
+
+/// The peer keeps the number in `Service$$Lambda$908.apply`, which differs from run to run.
+fn without_lambda_number(method: &str) -> String {
+    match method.split_once("$$Lambda$") {
+        Some((class, rest)) => {
+            format!("{class}$$Lambda{}", rest.trim_start_matches(|digit: char| digit.is_ascii_digit()))
+        }
+        None => method.into(),
+    }
 }
 
 /// Whether a frame with no mark is a Java method, whose name has a package.
