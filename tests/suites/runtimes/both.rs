@@ -14,8 +14,9 @@ pub fn assert_plays(runtime: &Runtime, profile: &Profile, functions: &[&str]) {
 fn a_split_of_three_to_one_is_within_two_points() {
     for runtime in each_of_both() {
         // With 8,000 samples, two points are four standard errors.
-        let frequency = if profiler_tests::in_guest() { "799" } else { "3999" };
-        let profile = runtime.capture("split", 2.5, &["record", "-F", frequency]);
+        // An emulated CPU skips up to a third of its samples.
+        let (frequency, seconds) = if profiler_tests::in_guest() { ("799", 5.0) } else { ("3999", 2.5) };
+        let profile = runtime.capture("split", seconds, &["record", "-F", frequency]);
         assert_plays(&runtime, &profile, &["main", "split", "repeat", "Cart.checkout"][runtime.is_python().into()..]);
         let [total, tax] =
             ["Cart.total", "Cart.tax"].map(|part| profile.count(|it| runtime.passes(it, &[part])) as f64);

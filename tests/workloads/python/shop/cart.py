@@ -9,11 +9,15 @@ def spin(turns: int) -> int:
 
 
 class Cart:
+    turns: int = 1000
+
     def total(self) -> int:
-        return spin(1000) + spin(1000) + spin(1000)  # total's line
+        return spin(self.turns) + spin(self.turns) + spin(self.turns)  # total's line
 
     def tax(self) -> int:
-        return spin(1000)
+        return spin(self.turns)
 
     def checkout(self) -> int:
+        # Rounds of one length could fall into step with the samples.
+        self.turns = 500 + (self.turns + 118) % 1000
         return self.total() + self.tax()
