@@ -159,10 +159,18 @@ def unicode() -> None:
     repeat(größe)
 
 
+def touch_stacks() -> None:
+    """Before Armv8.1, eBPF cannot read a page that a forked child has not yet touched itself."""
+    traceback.extract_stack()
+    with open("/proc/self/maps") as mappings:
+        addresses = next(line for line in mappings if line.endswith("[stack]\n")).split()[0]
+    start, end = (int(address, 16) for address in addresses.split("-"))
+    ctypes.string_at(start, end - start)
+
+
 def forked() -> None:
     if os.fork() == 0:
-        # Before Armv8.1, eBPF cannot read a page that the child has not yet touched itself.
-        traceback.extract_stack()
+        touch_stacks()
         split()
         os._exit(0)
     os.wait()
