@@ -27,7 +27,14 @@ pub fn profiler() -> Command {
 /// The path of what the file `NAME` in `tests/workloads` was compiled to. Guests hold it at the same path.
 pub fn workload(name: &str) -> String {
     let path = format!("{}/{name}", env!("OUT_DIR"));
-    assert!(Path::new(&path).exists(), "there is no workload {name}");
+    assert!(Path::new(&path).is_file(), "there is no workload {name}");
+    path
+}
+
+/// Like [`workload`], for the folder that holds a language's workloads.
+pub fn workload_folder(name: &str) -> String {
+    let path = format!("{}/{name}", env!("OUT_DIR"));
+    assert!(Path::new(&path).is_dir(), "there is no folder of workloads {name}");
     path
 }
 

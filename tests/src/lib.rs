@@ -16,7 +16,7 @@ mod test_pmu;
 mod verifier;
 
 pub use agent::{Agent, Answer, Metrics, http_get};
-pub use capture::{Run, capture, profiler, profiler_path, workload};
+pub use capture::{Run, capture, profiler, profiler_path, workload, workload_folder};
 pub use cgroup::Cgroup;
 pub use container::Container;
 pub use guest::{guest_name, in_guest, require_guest};

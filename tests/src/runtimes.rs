@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Gated, Live, Profile, Stack, in_guest, workload};
+use crate::{Gated, Live, Profile, Stack, in_guest, workload, workload_folder};
 
 /// A variable that `cargo xtask test` sets.
 #[track_caller]
@@ -49,7 +49,7 @@ impl Runtime {
     pub fn words(&self, scene: &str, seconds: f64) -> Vec<String> {
         let (start, library) = match self.is_python() {
             true => (vec!["-B".into(), workload("python/scenes.py")], "spoil"),
-            false => (vec!["-cp".into(), workload("java"), "com.shop.Scenes".into()], "java_native"),
+            false => (vec!["-cp".into(), workload_folder("java"), "com.shop.Scenes".into()], "java_native"),
         };
         let program =
             [self.program.display().to_string()].into_iter().chain(self.flags.iter().map(|&flag| flag.into()));

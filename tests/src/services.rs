@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 use crate::runtimes::{debians, installed};
-use crate::{Container, Guard, Stack, free_port, http_get, wait_for_port, workload};
+use crate::{Container, Guard, Stack, free_port, http_get, wait_for_port, workload_folder};
 
 pub struct Service {
     pub container: Container,
@@ -29,7 +29,7 @@ impl Service {
         let port = free_port();
         let mounts = vec![
             Container::bind(installed("PROFILER_DJANGO"), "/opt/venv", "ro"),
-            Container::bind(workload("python"), "/srv", "ro"),
+            Container::bind(workload_folder("python"), "/srv", "ro"),
         ];
         let gunicorn = "/opt/venv/bin/python -B -m gunicorn --log-level error --workers 2 --chdir /srv";
         Self::start(&format!("{gunicorn} --bind 127.0.0.1:{port} shop.site"), port, mounts)
