@@ -38,6 +38,10 @@ pub struct Args {
     #[arg(long, default_value_t = 3)]
     long_rounds: u32,
 
+    /// Have `frames` measure every version of Python
+    #[arg(long)]
+    wide: bool,
+
     /// Another build of profiler, such as the last release, for `sample` to measure in the same run
     #[arg(long, value_name = "BINARY")]
     against: Option<PathBuf>,
@@ -75,7 +79,7 @@ pub fn main(args: &Args) -> Result<()> {
         ("PROFILER_AGAINST", args.against.clone().unwrap_or_default().into()),
         ("PROFILER_LONG_ROUNDS", args.long_rounds.to_string().into()),
     ];
-    as_root(bench.executable("bench")?, &[&variables[..], &runtimes::on_host(false)?].concat())
+    as_root(bench.executable("bench")?, &[&variables[..], &runtimes::on_host(args.wide)?].concat())
         .args(&rows)
         .run_as_is()?;
     if rows.contains(&"maps") {

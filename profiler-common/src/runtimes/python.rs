@@ -25,14 +25,18 @@ pub struct Layout {
     pub interpreters: u64,
     /// For [`calls::BY_EVALUATOR`], the start and length of `_PyEval_EvalFrameDefault`, and of its cold part.
     pub evaluator: [[u64; 2]; 2],
+    /// In 3.12, the count of code objects that have been made. It is a position, like `interpreters`.
+    pub code_counter: u64,
     /// The 11 of 3.11.
     pub minor: u16,
     pub calls: u16,
 
     pub interpreter_next: u16,
     pub interpreter_threads: u16,
-    /// From 3.14, how many code objects it has dropped.
-    pub interpreter_dropped: u16,
+    /// From 3.13, the thread that runs the program which `python` was given.
+    pub interpreter_main: u16,
+    /// How many code objects it has made, in 3.13; or dropped, from 3.14.
+    pub interpreter_counter: u16,
 
     pub thread_next: u16,
     /// The thread's `pthread_t`, which is the last member that is read.
@@ -77,5 +81,5 @@ pub struct Layout {
     pub wide_characters: u16,
     /// The bit of a string's `state` at which `kind` begins. `compact` and `ascii` follow it.
     pub kind_bit: u16,
-    pub padding: [u16; 3],
+    pub padding: [u16; 2],
 }

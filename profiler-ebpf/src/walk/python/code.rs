@@ -34,20 +34,21 @@ pub extern "C" fn identify_python_code(workspace: *mut Workspace, code: u64) -> 
 #[inline(always)]
 fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
     workspace.spend(1)?;
-    let super::State { layout, code, .. } = &mut workspace.states.python;
+    let super::State { layout, code, search, .. } = &mut workspace.states.python;
     code.fill(address, layout.code_bytes.into())?;
     let (name, file, first_line) =
         (code.u64(layout.code_name), code.u64(layout.code_file), code.u32(layout.code_first_line));
     if first_line == 0 && name == file && name != 0 {
         return Some(HIDDEN);
     }
-    let version = if layout.code_version == 0 { 0 } else { code.u32(layout.code_version) };
+    let version =
+        if layout.code_version == 0 || search.versions_differ == 0 { 0 } else { code.u32(layout.code_version) };
     let members = name ^ file.rotate_left(16) ^ code.u64(layout.code_lines).rotate_left(32);
     let mut key = Key::new(workspace.process ^ code.u64(layout.object_type), address)
         .guarded_by(members)
         .guarded_by(version << 32 | first_line);
-    // Code that is made and dropped in a loop gets the same addresses each time, and so do its strings. Before 3.12 gave
-    // each code object a version, only their content tells.
+    // Code that is made and dropped in a loop gets the same addresses each time, and so do its strings. Without a version
+    // of its own, which a code object has from 3.12, only their content tells.
     if version == 0 {
         key = key.guarded_by(hash_of(workspace, name)).guarded_by(hash_of(workspace, file));
     }
@@ -67,14 +68,21 @@ struct Characters {
     count: u64,
     /// 1, 2 or 4.
     width: u64,
+    /// The bytes from the string's start that are in the buffer.
+    copied: u64,
 }
+
+/// How much of a string is read at once, if its page has that much. Most names then need no second read.
+const STRING_BYTES: u64 = 192;
+const PAGE: u64 = 4096;
 
 /// Leaves the string's header in the buffer. Only a compact string has its characters right after that; a name is none only
 /// if it is of a subclass of `str`.
 #[inline(always)]
 fn read_string(workspace: &mut Workspace, string: u64) -> Option<Characters> {
     let (layout, buffer) = (&workspace.states.python.layout, &mut workspace.buffer);
-    buffer.fill(string, u64::from(layout.length) + 24)?;
+    let copied = (PAGE - string % PAGE).min(STRING_BYTES).max(u64::from(layout.length) + 24);
+    buffer.fill(string, copied)?;
     let state = buffer.u32(layout.length + 16) >> (layout.kind_bit % 32);
     let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);
     let header = if is_ascii { layout.ascii_characters } else { layout.wide_characters };
@@ -82,6 +90,7 @@ fn read_string(workspace: &mut Workspace, string: u64) -> Option<Characters> {
         address: string.wrapping_add(header.into()),
         count: buffer.u64(layout.length),
         width,
+        copied,
     })
 }
 
@@ -90,9 +99,11 @@ fn read_string(workspace: &mut Workspace, string: u64) -> Option<Characters> {
 extern "C" fn hash_python_string(workspace: *mut Workspace, string: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
-    let Some(Characters { address, count, width }) = read_string(workspace, string) else { return 0 };
+    let Some(Characters { address, count, width, copied }) = read_string(workspace, string) else { return 0 };
+    let (start, len) = (address.wrapping_sub(string), count.wrapping_mul(width));
     let hash = match workspace.buffer.u64(workspace.states.python.layout.length + 8) {
-        u64::MAX => hash_text(workspace, address, count.wrapping_mul(width)),
+        u64::MAX if start.saturating_add(len) <= copied => workspace.buffer.hash(start, len),
+        u64::MAX => hash_text(workspace, address, len),
         pythons_own => pythons_own,
     };
     workspace.states.python.recent.set(!string, hash, 0);
@@ -113,7 +124,7 @@ fn has_type(workspace: &mut Workspace, flag: u64) -> Option<()> {
 extern "C" fn add_python_string(workspace: *mut Workspace, string: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
-    let Some(Characters { address, count, width }) = read_string(workspace, string) else { return 0 };
+    let Some(Characters { address, count, width, .. }) = read_string(workspace, string) else { return 0 };
     workspace.description.add_number(width);
     let len = count.min(LONGEST_TEXT).wrapping_mul(width).min(LONGEST_TEXT);
     has_type(workspace, IS_STR).and_then(|()| workspace.add_bytes(address, len)).is_some().into()

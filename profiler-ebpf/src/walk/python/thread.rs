@@ -20,6 +20,8 @@ const PTHREAD_BYTES: u64 = 4096;
 pub struct Search {
     /// The address of the head of the list of interpreters.
     pub interpreters: u64,
+    /// 1 if no two code objects of the process have had the same version.
+    pub versions_differ: u64,
     thread_pointer: u64,
     /// The next interpreter and thread state to look at, or 0.
     interpreter: u64,
@@ -38,12 +40,10 @@ pub struct Search {
 pub fn find_first(workspace: &mut Workspace) -> Option<()> {
     let first = workspace.read(workspace.states.python.search.interpreters).filter(|&first| first != 0)?;
     let second = workspace.read(first.wrapping_add(workspace.states.python.layout.interpreter_next.into()))?;
-    let dropped = workspace.states.python.layout.interpreter_dropped;
-    if second == 0
-        && dropped != 0
-        && let Some(count) = workspace.read(first.wrapping_add(dropped.into()))
-    {
-        workspace.states.python.recent.trust_while(workspace.process ^ first, count);
+    let versions_differ = second == 0 && is_never_restarted(workspace, first);
+    workspace.states.python.search.versions_differ = versions_differ.into();
+    if versions_differ {
+        trust_recent(workspace, first);
     }
     let (state, thread_pointer) = (&mut workspace.states.python, Task::current().thread_pointer());
     (state.frame, state.search.thread_pointer, state.search.is_new) = (0, thread_pointer, 1);
@@ -61,6 +61,29 @@ pub fn find_first(workspace: &mut Workspace) -> Option<()> {
         key.set(workspace.states.python.search.found);
     }
     workspace.states.python.search.innermost = workspace.states.python.frame;
+    Some(())
+}
+
+/// From 3.13 each interpreter counts its code objects from the start. A program that embeds Python may end it and start it
+/// again, and the new interpreter then gets both the addresses and the versions of the old one. `python` itself never does.
+#[inline(always)]
+fn is_never_restarted(workspace: &mut Workspace, interpreter: u64) -> bool {
+    let main = workspace.states.python.layout.interpreter_main;
+    main == 0 || workspace.read(interpreter.wrapping_add(main.into())).is_some_and(|thread| thread != 0)
+}
+
+/// Lets the walk use what earlier ones found, if the interpreter has a counter of code objects and that has not moved.
+#[inline(always)]
+fn trust_recent(workspace: &mut Workspace, interpreter: u64) -> Option<()> {
+    let super::State { layout, search, .. } = &workspace.states.python;
+    let counter = match (layout.interpreter_counter, layout.code_counter) {
+        (0, 0) => return None,
+        (0, position) => search.interpreters.wrapping_sub(layout.interpreters).wrapping_add(position),
+        (offset, _) => interpreter.wrapping_add(offset.into()),
+    };
+    // A counter that has run out of numbers stays at 0.
+    let count = workspace.read(counter).map(|word| word as u32).filter(|&count| count != 0)?;
+    workspace.states.python.recent.trust_while(workspace.process ^ interpreter, count.into());
     Some(())
 }
 

@@ -1,6 +1,7 @@
 //! A copy of one of the target's structures, whose members are then read at offsets that a layout gives.
 
 use aya_ebpf::helpers::generated as helper;
+use profiler_common::hash;
 
 use crate::kernel::sys;
 
@@ -45,6 +46,17 @@ impl<const BYTES: usize> Buffer<BYTES> {
         let offset = sys::opaque(offset) as usize & (BYTES - 8);
         // SAFETY: it is inside and aligned.
         unsafe { self.0.as_mut_ptr().add(offset).cast::<u64>().write_volatile(0) }
+    }
+
+    /// A hash of the `len` bytes from `start`, which is aligned.
+    #[inline(always)]
+    pub fn hash(&self, start: u64, len: u64) -> u64 {
+        let (mut state, whole) = (len, len & !7);
+        for offset in (0..BYTES as u64).step_by(8).take_while(|&offset| offset < sys::opaque(whole)) {
+            state = hash::mix(state, self.u64(start.wrapping_add(offset) as u16));
+        }
+        let rest = self.u64(start.wrapping_add(whole) as u16) & !(u64::MAX << (len % 8 * 8));
+        hash::finish(hash::mix(state, rest))
     }
 
     #[inline(always)]

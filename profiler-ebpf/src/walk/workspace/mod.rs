@@ -13,7 +13,6 @@ use profiler_common::runtimes::FrameKind;
 
 use super::scratch::Scratch;
 use super::{States, runtime};
-use crate::kernel::sys;
 use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
 pub use buffer::Buffer;
@@ -84,13 +83,8 @@ pub extern "C" fn hash_text(workspace: *mut Workspace, address: u64, len: u64) -
     // SAFETY: it is a map value or null.
     let Some(Workspace { text, .. }) = (unsafe { workspace.as_mut() }) else { return 0 };
     let taken = len.min(TEXT_BYTES as u64);
-    text.clear_word(taken.wrapping_sub(1));
     if len != 0 && text.fill(address.wrapping_add(len - taken), taken).is_none() {
         return 0;
     }
-    let mut state = len;
-    for offset in (0..TEXT_BYTES as u16).step_by(8).take_while(|&offset| u64::from(offset) < sys::opaque(taken)) {
-        state = hash::mix(state, text.u64(offset));
-    }
-    hash::finish(state)
+    hash::mix(text.hash(0, taken), len)
 }

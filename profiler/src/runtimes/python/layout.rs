@@ -110,7 +110,9 @@ pub fn from_debug_offsets(minor: u8, offsets: &[u8]) -> Option<Layout> {
         interpreters: at(runtime + 2)?.into(),
         interpreter_next: at(interpreter + 2)?,
         interpreter_threads: at(interpreter + 3)?,
-        interpreter_dropped: if minor >= 14 { at(interpreter + 14)? } else { 0 },
+        // 3.13 does not list it.
+        interpreter_main: if minor >= 14 { at(interpreter + 4)? } else { at(interpreter + 3)? + 8 },
+        interpreter_counter: if minor >= 14 { at(interpreter + 14)? } else { 0 },
         thread_next: at(thread + 2)?,
         thread_frame: at(thread + 4)?,
         thread_id: at(thread + 5)?,

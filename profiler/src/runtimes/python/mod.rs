@@ -5,6 +5,7 @@ mod lines;
 mod names;
 mod recognise;
 mod source;
+mod versions;
 
 use std::path::{Path, PathBuf};
 

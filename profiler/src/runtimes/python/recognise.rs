@@ -8,6 +8,7 @@ use object::elf::{EM_X86_64, STT_OBJECT};
 use profiler_common::runtimes::python::{Layout, calls};
 
 use super::layout;
+use super::versions::{self, Counter};
 use crate::binaries::image::{CallFrames, Part, RawSymbol};
 use crate::runtimes::{Build, symbols};
 
@@ -101,6 +102,14 @@ fn place(file: &Part, mut layout: Layout, runtime: Option<u64>, evaluator: Optio
         let hot = evaluator.address..evaluator.address.checked_add(evaluator.size)?;
         let parts = [cold_part(file, &hot).unwrap_or_default(), hot];
         layout.evaluator = parts.map(|part| [symbols::position(file, part.start), part.end - part.start]);
+    }
+    if matches!(layout.minor, 12 | 13) {
+        match (layout.minor, versions::find_counter(file, layout.code_version)) {
+            (12, Some(Counter::Global(address))) => layout.code_counter = symbols::position(file, address),
+            (13, Some(Counter::Member(offset))) => layout.interpreter_counter = offset,
+            // The walk then reads each function's version, which takes longer.
+            _ => {}
+        }
     }
     Some(layout)
 }

@@ -1,10 +1,11 @@
 //! Other ways to build and to use a runtime, and those that are not known.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use profiler_tests::runtimes::{Runtime, debians, each_of_both, installed};
-use profiler_tests::{Cgroup, Guard, Run, capture, profiler, record_command, wait_until};
+use profiler_tests::runtimes::{Runtime, debians, each, each_of_both, installed};
+use profiler_tests::{Cgroup, Gated, Guard, Live, Run, Stack, capture, profiler, record_command, wait_until, workload};
 
 #[test]
 fn python_can_be_built_into_another_program() {
@@ -23,11 +24,39 @@ fn python_can_be_built_into_another_program() {
     }
 }
 
+/// A new interpreter counts its code objects from the start, and often gets the memory of the last.
+#[test]
+fn a_new_interpreter_never_has_the_names_of_the_last() {
+    for python in each("python") {
+        let ask = "import sys, sysconfig; print(sys.prefix, *sysconfig.get_config_vars('LIBDIR', 'LDVERSION'))";
+        let said = Run::ok(Command::new(&python.program).args(["-c", ask])).stdout;
+        let [prefix, folder, version] = Vec::from_iter(said.split_whitespace())[..] else { panic!("{said}") };
+        for way in ["restart", "subinterpreter"] {
+            let mut host = Command::new(workload("embedding"));
+            host.env("PYTHONHOME", prefix).args([&format!("{folder}/libpython{version}.so.1.0"), way]);
+            let mut process = Gated::start(&mut host);
+            let live = Live::start(["record", "-F", "1999", "-p", &process.pid()]);
+            process.work();
+            let (profile, mut seen) = (live.stop(), BTreeSet::new());
+            for stack in profile.stacks().filter(Stack::is_whole_and_named) {
+                let frames = stack.managed();
+                let number = |name: &&str| name.strip_prefix("made_")?[..6].parse::<usize>().ok();
+                let numbers: Vec<_> = frames.iter().filter_map(number).collect();
+                if frames.last().is_some_and(|leaf| leaf.starts_with("spin ")) {
+                    assert_eq!(numbers, vec![numbers[0]; numbers[0] % 3 + 1], "{way}: {frames:?}");
+                    seen.insert(numbers[0]);
+                }
+            }
+            assert!(seen.len() >= 20, "{way}: only {seen:?} were seen");
+        }
+    }
+}
+
 #[test]
 fn numpy_calls_back_into_python() {
     let python = Runtime { program: installed("PROFILER_DJANGO").join("bin/python"), ..debians("python") };
     let (profile, double) = (python.record("vectorised", 1.0), python.name("double"));
-    let has_numpy_between = |stack: &profiler_tests::Stack| {
+    let has_numpy_between = |stack: &Stack| {
         let between = stack.with_kinds().rev().skip_while(|&(name, _)| name != double).skip(1);
         let mut between = between.take_while(|&(_, kind)| kind == "native");
         between.any(|(name, _)| name.contains("ufunc") || name.contains("_multiarray_umath"))
