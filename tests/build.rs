@@ -1,5 +1,5 @@
 //! Compiles each `workloads/NAME.c` and `NAME.cc`, and a Go program, to `$OUT_DIR/NAME` for the target architecture.
-//! The Java and Python workloads go to folders there.
+//! The workloads of the runtimes go to folders there.
 //!
 //! A first line of the form `// cflags: -O1 -pthread` gives that file's flags.
 //!
@@ -28,9 +28,13 @@ fn main() {
     let mut javac = Command::new("javac");
     javac.args(["--release", "11", "-encoding", "UTF-8", "-Xlint:all", "-Werror", "-d"]).arg(out.join("java"));
     run(javac.args(["workloads/java/com/shop/Cart.java", "workloads/java/com/shop/Scenes.java"]));
-    fs::create_dir_all(out.join("python/shop")).expect("a folder for the Python workloads");
-    for file in ["python/scenes.py", "python/shop/cart.py", "python/shop/site.py"] {
-        fs::copy(Path::new("workloads").join(file), out.join(file)).expect("a copy of a Python workload");
+    for folder in ["python", "python/shop", "ruby", "ruby/shop", "php", "php/shop"] {
+        fs::create_dir_all(out.join(folder)).expect("a folder for scripts");
+        for script in fs::read_dir(Path::new("workloads").join(folder)).expect("a folder of scripts").flatten() {
+            if script.path().is_file() {
+                fs::copy(script.path(), out.join(folder).join(script.file_name())).expect("a copy of a script");
+            }
+        }
     }
     let mut go = Command::new("go");
     go.envs([

@@ -14,6 +14,12 @@ pub const fn mix(state: u64, word: u64) -> u64 {
     bits ^ bits >> 31
 }
 
+/// A key for two addresses. One [`mix`] would not do: it begins with their XOR, which many pairs of near addresses share.
+#[inline(always)]
+pub const fn of_pair(first: u64, second: u64) -> u64 {
+    mix(mix(0, first), second)
+}
+
 /// The id for a final state. It keeps 63 bits, so that it is never 0, which marks an empty slot.
 #[inline(always)]
 pub const fn finish(state: u64) -> u64 {
@@ -42,6 +48,13 @@ mod tests {
     fn fold(state: u64, offsets: impl IntoIterator<Item = u64>) -> u64 {
         let frame = |offset| Frame::new(FrameKind::NATIVE, ObjectId(finish(mix(SEED, 1))), offset);
         offsets.into_iter().fold(state, |state, offset| mix(state, frame(offset).fingerprint()))
+    }
+
+    #[test]
+    fn pairs_of_near_addresses_have_different_keys() {
+        let near = || (0..200).map(|index| 0x7f00_1234_0000 + 32 * index);
+        let keys: HashSet<_> = near().flat_map(|first| near().map(move |second| of_pair(first, second))).collect();
+        assert_eq!(keys.len(), 200 * 200);
     }
 
     /// No test can wait for two whole ids to meet. So this looks at 24 of their bits at a time, where a random function

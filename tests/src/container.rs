@@ -43,6 +43,8 @@ impl Container {
             assert_eq!(container.running.try_wait().expect("the runtime's state"), None, "{runtime} has ended");
             let runs = |pid: &String| {
                 fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| words.starts_with(args[0].as_bytes()))
+                    // A server may change what its command line shows.
+                    || fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program == Path::new(args[0]))
             };
             container.pids().iter().any(runs) && container.ask("state").stdout.contains("running")
         });

@@ -1,10 +1,10 @@
-//! The builds of Python and Java that `cargo xtask test` has installed, and playing a scene of the workloads on each.
+//! The builds of the runtimes that `cargo xtask test` has installed, and playing a scene of the workloads on each.
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Gated, Live, Profile, Stack, in_guest, workload, workload_folder};
+use crate::{Gated, Live, Profile, Run, Stack, in_guest, workload, workload_folder};
 
 /// A variable that `cargo xtask test` sets.
 #[track_caller]
@@ -12,9 +12,11 @@ pub fn installed(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; use `cargo xtask test`")).into()
 }
 
+pub const KINDS: [&str; 4] = ["python", "java", "ruby", "php"];
+
 #[derive(Clone, Debug)]
 pub struct Runtime {
-    /// `python` or `java`.
+    /// As `--runtimes` takes it.
     pub kind: &'static str,
     pub program: PathBuf,
     pub flags: Vec<&'static str>,
@@ -27,8 +29,8 @@ pub fn each(kind: &'static str) -> impl Iterator<Item = Runtime> {
     builds.inspect(|runtime| eprintln!("with {}", runtime.program.display()))
 }
 
-pub fn each_of_both() -> impl Iterator<Item = Runtime> {
-    each("python").chain(each("java"))
+pub fn each_of_all() -> impl Iterator<Item = Runtime> {
+    KINDS.into_iter().flat_map(each)
 }
 
 pub fn debians(kind: &'static str) -> Runtime {
@@ -36,8 +38,28 @@ pub fn debians(kind: &'static str) -> Runtime {
 }
 
 impl Runtime {
-    pub fn is_python(&self) -> bool {
-        self.kind == "python"
+    pub fn is_java(&self) -> bool {
+        self.kind == "java"
+    }
+
+    /// The one of these that is for this runtime, in the order of [`KINDS`].
+    pub fn choose<T: Copy>(&self, choices: [T; 4]) -> T {
+        choices[KINDS.iter().position(|&kind| kind == self.kind).expect("a known kind")]
+    }
+
+    /// Ruby or PHP with each way to compile that the build has.
+    pub fn with_each_compiler(&self) -> Vec<Self> {
+        if self.kind == "ruby" {
+            let said = Run::of(Command::new(&self.program).args(["--disable-gems", "--yjit", "-v"])).stdout;
+            let ways: &[&[_]] = if said.contains("+YJIT") { &[&["--yjit"]] } else { &[] };
+            return ways.iter().map(|flags| self.with(flags)).collect();
+        }
+        let mut flags =
+            vec!["-dopcache.enable_cli=1", "-dopcache.jit_buffer_size=8M", "-dopcache.file_update_protection=0"];
+        if !Run::ok(Command::new(&self.program).args(["-n", "-m"])).stdout.contains("OPcache") {
+            flags.push("-dzend_extension=opcache");
+        }
+        ["-dopcache.jit=tracing", "-dopcache.jit=function"].map(|way| self.with(&[&flags[..], &[way]].concat())).into()
     }
 
     pub fn with(&self, flags: &[&'static str]) -> Self {
@@ -47,9 +69,11 @@ impl Runtime {
 
     /// The words of a command that plays `scene`.
     pub fn words(&self, scene: &str, seconds: f64) -> Vec<String> {
-        let (start, library) = match self.is_python() {
-            true => (vec!["-B".into(), workload("python/scenes.py")], "spoil"),
-            false => (vec!["-cp".into(), workload_folder("java"), "com.shop.Scenes".into()], "java_native"),
+        let (start, library) = match self.kind {
+            "python" => (vec!["-B".into(), workload("python/scenes.py")], "spoil"),
+            "java" => (vec!["-cp".into(), workload_folder("java"), "com.shop.Scenes".into()], "java_native"),
+            "ruby" => (vec!["--disable-gems".into(), "-Ku".into(), workload("ruby/scenes.rb")], "spoil_callers"),
+            _ => (vec!["-n".into(), workload("php/scenes.php")], "spoil_callers"),
         };
         let program =
             [self.program.display().to_string()].into_iter().chain(self.flags.iter().map(|&flag| flag.into()));
@@ -60,7 +84,14 @@ impl Runtime {
     #[track_caller]
     pub fn start(&self, scene: &str, seconds: f64) -> Gated {
         let words = self.words(scene, if in_guest() { 5.0 * seconds } else { seconds });
-        Gated::start(Command::new(&words[0]).args(&words[1..]))
+        let mut command = Command::new(&words[0]);
+        if let [.., seconds, library] = &words[..]
+            && scene == "corrupt"
+            && library.ends_with("spoil_callers")
+        {
+            command.env("LD_PRELOAD", library).env("SPOIL_SECONDS", seconds);
+        }
+        Gated::start(command.args(&words[1..]))
     }
 
     /// Captures `scene` with these arguments, from when the runtime has started until the scene ends.
@@ -82,12 +113,18 @@ impl Runtime {
 
     /// What outputs call a function of the workloads. Those of the cart begin with `Cart.`.
     pub fn name(&self, function: &str) -> String {
-        match (self.is_python(), function) {
-            (true, "Cart.spin") => "spin (shop/cart.py)".into(),
-            (true, _) if function.starts_with("Cart.") => format!("{function} (shop/cart.py)"),
-            (true, _) => format!("{function} (python/scenes.py)"),
-            (false, _) if function.starts_with("Cart.") => format!("com.shop.{function}"),
-            (false, _) => format!("com.shop.Scenes.{function}"),
+        match (self.kind, function.strip_prefix("Cart.")) {
+            ("python", Some("spin")) => "spin (shop/cart.py)".into(),
+            ("python", Some(_)) => format!("{function} (shop/cart.py)"),
+            ("python", None) => format!("{function} (python/scenes.py)"),
+            ("java", Some(_)) => format!("com.shop.{function}"),
+            ("java", None) => format!("com.shop.Scenes.{function}"),
+            ("ruby", Some("spin")) => "Cart.spin (shop/cart.rb)".into(),
+            ("ruby", Some(method)) => format!("Cart#{method} (shop/cart.rb)"),
+            ("ruby", None) => format!("Object#{function} (ruby/scenes.rb)"),
+            (_, Some("spin")) => "Shop\\spin".into(),
+            (_, Some(method)) => format!("Shop\\Cart::{method}"),
+            (_, None) => function.into(),
         }
     }
 
@@ -106,19 +143,19 @@ impl<'a> Stack<'a> {
         self.frames.clone().into_iter().zip(kinds.iter().map(|kind| kind.as_str().expect("a kind")))
     }
 
-    /// Its Python and Java frames.
+    /// Its frames of any runtime.
     pub fn managed(&self) -> Vec<&'a str> {
-        self.with_kinds().filter(|(_, kind)| ["python", "java"].contains(kind)).map(|(name, _)| name).collect()
+        self.with_kinds().filter(|(_, kind)| KINDS.contains(kind)).map(|(name, _)| name).collect()
     }
 
-    /// Whether it reaches its root, has Python or Java frames, and has a name for each frame that is not in a file.
+    /// Whether it reaches its root, has frames of a runtime, and has a name for each frame that is not in a file.
     pub fn is_whole_and_named(&self) -> bool {
         !self.has("[truncated]") && !self.has("[unknown]") && !self.managed().is_empty()
     }
 
     /// Whether it is of the thread that plays a scene. A JVM's other threads have names of their own.
     pub fn is_main_thread(&self) -> bool {
-        self.comm == "java" || self.comm.starts_with("python")
+        KINDS.iter().any(|kind| self.comm.starts_with(kind))
     }
 }
 

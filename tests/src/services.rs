@@ -1,5 +1,6 @@
-//! A Django site under gunicorn and a Spring Boot service, each in a container, with load from `wrk`.
+//! A service on a real framework for each runtime, in a container, with load from `wrk`.
 
+use std::fs;
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
@@ -12,6 +13,8 @@ pub struct Service {
     pub port: u16,
     /// The container has it as `/out`.
     pub folder: TempDir,
+    /// The web server in front of it, if it needs one.
+    _front: Option<Guard>,
 }
 
 impl Service {
@@ -21,7 +24,7 @@ impl Service {
         mounts.extend(["/usr", "/bin", "/lib", "/lib64", "/etc"].map(|path| Container::bind(path, path, "ro")));
         mounts.push(Container::bind(&folder, "/out", "rw"));
         let container = Container::start("runc", &Vec::from_iter(command.split(' ')), mounts, &["pid", "mount"]);
-        Self { container, port, folder }
+        Self { container, port, folder, _front: None }
     }
 
     /// Its workers are forked, and load the site themselves.
@@ -42,18 +45,56 @@ impl Service {
         Self::start(&command, port, vec![Container::bind(installed("PROFILER_SPRING"), "/srv", "ro")])
     }
 
+    /// Puma serves it with threads, and YJIT is on.
+    pub fn rails() -> Self {
+        let (port, mounts) = (free_port(), vec![Container::bind(workload_folder("ruby"), "/srv", "ro")]);
+        let puma = format!("/usr/bin/puma --environment production --threads 4:4 --bind tcp://127.0.0.1:{port}");
+        Self::start(&format!("{} --yjit {puma} /srv/shop/site.ru", debians("ruby").program.display()), port, mounts)
+    }
+
+    /// php-fpm has the opcode cache on, and nginx is in front of it, outside the container.
+    pub fn symfony() -> Self {
+        let (inner, port, settings) = (free_port(), free_port(), tempfile::tempdir().expect("a temporary folder"));
+        let pool = format!("user = root\nlisten = 127.0.0.1:{inner}\npm = static\npm.max_children = 2");
+        fs::write(settings.path().join("fpm"), format!("[global]\nerror_log = /tmp/log\n[shop]\n{pool}"))
+            .expect("a file");
+        let mounts =
+            vec![Container::bind(workload_folder("php"), "/srv", "ro"), Container::bind(&settings, "/opt", "ro")];
+        let fpm = "/usr/sbin/php-fpm8.2 --nodaemonize --allow-to-run-as-root --fpm-config /opt/fpm";
+        let service = Self::start(fpm, port, mounts);
+        wait_for_port(inner);
+
+        let paths =
+            ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};"));
+        let config = format!(
+            "daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {} server {{
+             listen 127.0.0.1:{port}; location / {{ fastcgi_pass 127.0.0.1:{inner}; include /etc/nginx/fastcgi_params;
+             fastcgi_param SCRIPT_FILENAME /srv/shop/site.php; fastcgi_param SCRIPT_NAME /site.php; }} }} }}",
+            paths.concat()
+        );
+        fs::write(service.folder.path().join("nginx.conf"), config).expect("a file");
+        let mut nginx = Command::new("nginx");
+        nginx.arg("-p").arg(service.folder.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
+        Self { _front: Some(Guard::spawn(&mut nginx)), ..service }
+    }
+
     /// Keeps it busy from when it listens.
     pub fn load(&self) -> Guard {
+        self.load_with("")
+    }
+
+    pub fn load_with(&self, query: &str) -> Guard {
         wait_for_port(self.port);
-        assert!(http_get(self.port, "/cart", "").text().contains("item 7"));
-        let url = format!("http://127.0.0.1:{}/cart", self.port);
+        let page = http_get(self.port, "/cart", "").text();
+        assert!(page.contains("item 7"), "{page}");
+        let url = format!("http://127.0.0.1:{}/cart{query}", self.port);
         Guard::spawn(Command::new("wrk").args(["-t1", "-c4", "-d1h", &url]).stdout(Stdio::null()))
     }
 
     /// The process that the container began with.
     pub fn first_pid(&self) -> String {
         let is_first = |pid: &String| {
-            std::fs::read_to_string(format!("/proc/{pid}/status"))
+            fs::read_to_string(format!("/proc/{pid}/status"))
                 .is_ok_and(|status| status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1")))
         };
         self.container.pids().into_iter().find(is_first).expect("the container's first process")
@@ -63,6 +104,6 @@ impl Service {
 impl Stack<'_> {
     /// Whether it is of a thread that serves requests. gunicorn's first process hardly runs.
     pub fn is_request_thread(&self) -> bool {
-        self.comm.starts_with("http-nio") || self.comm.starts_with("python")
+        ["http-nio", "python", "puma srv tp", "php-fpm"].iter().any(|name| self.comm.starts_with(name))
     }
 }

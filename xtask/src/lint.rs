@@ -26,6 +26,9 @@ pub fn all() -> Result<()> {
         Command::new("go").env("PATH", tools::path()).current_dir(files::checkout()).args(["vet", &program]).run()?;
     }
     python()?;
+    linter("rubocop", &["*.rb", "*.ru"])?.args(["--lint", "--cache=false", "--format=quiet"]).run()?;
+    // A script both declares functions and runs them.
+    linter("phpcs", &["*.php"])?.args(["--standard=PSR12", "--exclude=PSR1.Files.SideEffects"]).run()?;
     page_script()?;
     deploy_files()?;
 

@@ -14,6 +14,8 @@ use crate::{files, tools};
 
 /// Debian's builds. Its Python is stripped and has no shared library.
 const DEBIAN_PYTHON: &str = "/usr/bin/python3.11";
+const DEBIAN_RUBY: &str = "/usr/bin/ruby3.1";
+const DEBIAN_PHP: &str = "/usr/bin/php8.2";
 
 fn debian_java(arch: Arch) -> String {
     format!("/usr/lib/jvm/java-17-openjdk-{}/bin/java", arch.debian())
@@ -26,6 +28,8 @@ const PYTHONS: [&[&str]; 2] = [
 ];
 const JAVAS: [&[&str]; 2] =
     [&["openjdk=25"], &["openjdk=11", "openjdk=20", "openjdk=21", "openjdk=22", "openjdk=23", "openjdk=24"]];
+const RUBIES: [&[&str]; 2] = [&["ruby=4.0"], &["ruby=3.1", "ruby=3.2", "ruby=3.3", "ruby=3.4"]];
+const PHPS: [&[&str]; 2] = [&["php=8.5"], &["php=8.1"]];
 
 const DJANGO_PACKAGES: [&str; 4] = ["django==5.2.20", "gunicorn==27.0.1", "numpy==2.4.6", "py-spy==0.4.4"];
 const ASYNC_PROFILER: &str = "tools.profiler:async-profiler:4.2";
@@ -40,6 +44,10 @@ pub fn on_host(is_wide: bool) -> Result<Vec<(&'static str, OsString)>> {
     Ok(vec![
         ("PROFILER_PYTHONS", list(DEBIAN_PYTHON.into(), PYTHONS, "python")?),
         ("PROFILER_JAVAS", list(debian_java(Arch::HOST), JAVAS, "java")?),
+        ("PROFILER_RUBYS", list(DEBIAN_RUBY.into(), RUBIES, "ruby")?),
+        ("PROFILER_PHPS", list(DEBIAN_PHP.into(), PHPS, "php")?),
+        ("PROFILER_UNKNOWN_RUBY", tools::conda_program("ruby=2.7", "ruby")?.into()),
+        ("PROFILER_UNKNOWN_PHP", tools::conda_program("php=8.0", "php")?.into()),
         ("PROFILER_UNKNOWN_PYTHON", tools::conda_program("python=3.8", "python")?.into()),
         ("PROFILER_UNKNOWN_JAVA", tools::conda_program("openjdk=8", "java")?.into()),
         ("PROFILER_DJANGO", tools::python_programs("django", &DJANGO_PACKAGES)?.join("..").into()),
@@ -65,21 +73,18 @@ fn spring() -> Result<PathBuf> {
     Ok(built)
 }
 
-/// Puts Debian's Python and Java in a guest, and gives the lines of shell that tell the tests.
+/// Puts Debian's builds in a guest, and gives the lines of shell that tell the tests.
 pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
-    let packages = [
-        "libc6",
-        "libexpat1",
-        "libffi8",
-        "libgcc-s1",
-        "libpython3.11-minimal",
-        "libpython3.11-stdlib",
-        "libssl3",
-        "libstdc++6",
-        "openjdk-17-jre-headless",
-        "python3.11-minimal",
-        "zlib1g",
-    ];
-    image.add_tree(&debian::unpacked(&format!("runtimes-{}", arch.name()), arch, &packages.map(String::from))?)?;
-    Ok(format!("export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={}\n", debian_java(arch)))
+    let python_and_java = "libc6 libexpat1 libffi8 libgcc-s1 libpython3.11-minimal libpython3.11-stdlib libssl3 libstdc++6 \
+                           openjdk-17-jre-headless python3.11-minimal zlib1g";
+    let ruby_and_php = "libargon2-1 libcrypt1 libgmp10 libicu72 liblzma5 libpcre2-8-0 libruby3.1 libsodium23 libxml2 \
+                        php8.2-cli php8.2-opcache ruby3.1";
+    for (name, packages) in [("runtimes", python_and_java), ("ruby-and-php", ruby_and_php)] {
+        let packages = Vec::from_iter(packages.split(' ').map(String::from));
+        image.add_tree(&debian::unpacked(&format!("{name}-{}", arch.name()), arch, &packages)?)?;
+    }
+    let java = debian_java(arch);
+    Ok(format!(
+        "export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={java} PROFILER_RUBYS={DEBIAN_RUBY} PROFILER_PHPS={DEBIAN_PHP}\n"
+    ))
 }

@@ -3,7 +3,9 @@
 #[cfg(feature = "example-runtime")]
 pub mod example;
 pub mod java;
+pub mod php;
 pub mod python;
+pub mod ruby;
 
 use crate::frame::ObjectId;
 
@@ -24,6 +26,10 @@ impl FrameKind {
     pub const PYTHON: Self = Self(3);
     /// The object is a method or a stub. The position is the index of a bytecode plus 1, or 0 before the first.
     pub const JAVA: Self = Self(4);
+    /// The object is a function. The position is a line, or 0 if that is not known.
+    pub const PHP: Self = Self(5);
+    /// The object is a method or a block, and the position as for PHP.
+    pub const RUBY: Self = Self(6);
     #[cfg(feature = "example-runtime")]
     pub const EXAMPLE: Self = Self(7);
 
@@ -38,6 +44,19 @@ impl FrameKind {
     #[inline(always)]
     pub const fn bit(self) -> u64 {
         1 << (self.0 as usize % Self::LIMIT)
+    }
+}
+
+/// The native function that runs an interpreter's bytecode: the position and the length of it, and of its cold part.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
+pub struct Evaluator(pub [[u64; 2]; 2]);
+
+impl Evaluator {
+    #[inline(always)]
+    pub fn holds(&self, position: u64) -> bool {
+        self.0.iter().any(|&[start, len]| position.wrapping_sub(start) < len)
     }
 }
 

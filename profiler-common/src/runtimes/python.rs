@@ -1,5 +1,7 @@
 //! Where one build of CPython keeps what a walk reads.
 
+use super::Evaluator;
+
 /// From this minor version on, a code object has its qualified name.
 pub const FIRST_QUALIFIED: u16 = 11;
 
@@ -23,8 +25,8 @@ pub struct Layout {
     /// `_PyRuntime.interpreters.head`. It is given as a position in the file's code, so that adding the bias of that
     /// code's mapping gives an address.
     pub interpreters: u64,
-    /// For [`calls::BY_EVALUATOR`], the start and length of `_PyEval_EvalFrameDefault`, and of its cold part.
-    pub evaluator: [[u64; 2]; 2],
+    /// For [`calls::BY_EVALUATOR`], `_PyEval_EvalFrameDefault`.
+    pub evaluator: Evaluator,
     /// In 3.12, the count of code objects that have been made. It is a position, like `interpreters`.
     pub code_counter: u64,
     /// The 11 of 3.11.

@@ -26,13 +26,20 @@ pub struct Mapping {
     /// The frame at `start`.
     pub first: Frame,
     /// The [`FrameKind`] of the runtime whose code it is. For most code that is the kind of its own frames.
-    runtime: u64,
+    runtime: u32,
+    /// 1 if other processes see what is written to it.
+    is_shared: u32,
 }
 
 impl Mapping {
     #[inline(always)]
     pub fn runtime(&self) -> FrameKind {
         FrameKind(self.runtime as u8)
+    }
+
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.is_shared != 0
     }
 
     /// What turns a position in its file into an address.
@@ -73,6 +80,7 @@ pub struct Mappings {
 }
 
 const VM_EXEC: u64 = 4;
+const VM_SHARED: u64 = 8;
 
 impl Mappings {
     /// Gets ready for the current process. What the last walk found is kept if it was in this process and no mapping has
@@ -109,6 +117,18 @@ impl Mappings {
     #[inline(always)]
     fn member(&self, offset: u32) -> u64 {
         self.copy[offset as usize / 8 % 32]
+    }
+
+    #[inline(always)]
+    fn is_shared(&self) -> bool {
+        self.member(offset!(vma_flags)) & VM_SHARED != 0
+    }
+
+    /// The `struct file` whose code the copied mapping has, or 0. A loader maps code privately. Shared memory has a file too,
+    /// but the code in it was generated.
+    #[inline(always)]
+    fn code_file(&self) -> u64 {
+        if self.is_shared() { 0 } else { self.member(offset!(vma_file)) }
     }
 
     /// Copies the `vm_area_struct` that holds `address`. Another thread may be changing the tree, so the result is
@@ -150,7 +170,7 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
     }
     let index = mappings.found % RECENT as u64;
     mappings.found += 1;
-    let (object, file) = (ObjectId(describe_mapping(mappings, index)), mappings.member(offset!(vma_file)));
+    let (object, file) = (ObjectId(describe_mapping(mappings, index)), mappings.code_file());
     if object != ObjectId::VDSO {
         let (start, end) = (mappings.member(offset!(vma_start)), mappings.member(offset!(vma_end)));
         objects::announce_mapped(&mut mappings.announcement, object.0, file, start, end);
@@ -164,7 +184,8 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
 extern "C" fn describe_mapping(mappings: *mut Mappings, index: u64) -> u64 {
     // SAFETY: it is part of a map value, or null.
     let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
-    let [start, end, file] = [offset!(vma_start), offset!(vma_end), offset!(vma_file)].map(|at| mappings.member(at));
+    let ([start, end], file) =
+        ([offset!(vma_start), offset!(vma_end)].map(|at| mappings.member(at)), mappings.code_file());
     let first = if file != 0 {
         // No file system has code so far into a file. The mask keeps a frame's position from running into its kind.
         let offset = mappings.member(offset!(vma_page)) << (offset!(page_shift) & 63) & ((1 << 55) - 1);
@@ -176,8 +197,10 @@ extern "C" fn describe_mapping(mappings: *mut Mappings, index: u64) -> u64 {
     };
     let layout =
         if first.kind() == FrameKind::NATIVE { runtime::layout(first.object) } else { runtime::layout_of_process() };
-    let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind);
-    mappings.recent[sys::opaque(index) as usize % RECENT] = Mapping { start, len: end - start, first, runtime };
+    let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind as u32);
+    let is_shared = mappings.is_shared().into();
+    mappings.recent[sys::opaque(index) as usize % RECENT] =
+        Mapping { start, len: end - start, first, runtime, is_shared };
     first.object.0
 }
 

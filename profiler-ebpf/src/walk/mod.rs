@@ -6,13 +6,16 @@ mod java;
 mod mappings;
 mod native;
 pub mod objects;
+mod php;
 mod publish;
 mod python;
+mod ruby;
 mod rules;
 mod runtime;
 pub mod scratch;
 pub mod stack;
 mod turns;
+mod weave;
 mod window;
 mod workspace;
 
@@ -41,6 +44,8 @@ const AGAIN: u64 = 3;
 struct States {
     python: python::State,
     java: java::State,
+    php: php::State,
+    ruby: ruby::State,
     #[cfg(feature = "example-runtime")]
     example: example::State,
 }
@@ -51,6 +56,8 @@ fn step_of_runtime(scratch: &mut Scratch, window: &mut Window, workspace: *mut W
     match scratch.turns.next() {
         FrameKind::PYTHON => python::step_python(scratch, window, workspace),
         FrameKind::JAVA => java::step_java(scratch, window, workspace),
+        FrameKind::RUBY => ruby::step_ruby(scratch, window, workspace),
+        FrameKind::PHP => php::step_php(scratch, workspace),
         #[cfg(feature = "example-runtime")]
         FrameKind::EXAMPLE => example::step_example(scratch, window, workspace),
         _ => STOP,

@@ -9,9 +9,10 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use profiler_common::frame::ObjectId;
 use profiler_common::records::{Header, Record, kind};
-use profiler_common::runtimes::{self, Layout};
+use profiler_common::runtimes::{self, FrameKind, Layout};
 
 use super::mappings::Mapping;
+use super::scratch::Scratch;
 use super::workspace::cache::Key;
 use crate::kernel::sys;
 use crate::kernel::task::Task;
@@ -36,6 +37,25 @@ pub fn layout(file: ObjectId) -> Option<&'static mut Layout> {
 #[inline(always)]
 pub fn layout_of_process() -> Option<&'static mut Layout> {
     if joined() == 0 { None } else { LAYOUTS.at(runtimes::key_of_process(Task::current().pid())) }
+}
+
+/// The file of the interpreter `kind` in the current process, and its bias. The walk is in that file, or in code that the
+/// interpreter has generated, or has ended. Both are remembered for the walks that are lost before they get to either.
+#[inline(always)]
+pub fn find_interpreter(scratch: &Scratch, process: u64, kind: FrameKind) -> Option<(ObjectId, u64)> {
+    let key = |field| Key::new(process, kind.bit()).guarded_by(field);
+    if scratch.turns.has_ended() {
+        return Some((ObjectId(key(0).get()?), key(1).get()?));
+    }
+    let (file, bias) = match scratch.mapping.first.kind() {
+        FrameKind::NATIVE => (scratch.mapping.first.object, scratch.mapping.bias()),
+        _ => layout_of_process().map(|layout| (ObjectId(layout.words[0]), layout.words[1]))?,
+    };
+    if key(1).get() != Some(bias) || key(0).get() != Some(file.0) {
+        key(0).set(file.0);
+        key(1).set(bias);
+    }
+    Some((file, bias))
 }
 
 /// Asks userspace for the layout of the current process, whose id is `process` and which has the runtime's `library`. It is

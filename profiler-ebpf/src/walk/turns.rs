@@ -17,7 +17,7 @@ use crate::kernel::sys;
 pub const BY_MAPPING: FrameKind = FrameKind::KERNEL;
 
 /// The runtimes that get a last turn after a walk that was lost, even if it never met their code.
-const WITH_OWN_STACK: u64 = FrameKind::PYTHON.bit();
+const WITH_OWN_STACK: u64 = FrameKind::PYTHON.bit() | FrameKind::PHP.bit() | FrameKind::RUBY.bit();
 
 #[repr(C)]
 pub struct Turns {

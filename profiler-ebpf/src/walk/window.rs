@@ -107,6 +107,15 @@ impl Window {
         self.copy(address.wrapping_add(len + 7).wrapping_sub(self.0.start));
     }
 
+    /// Makes the window hold the `len` bytes at `address`, for a walk that goes down through memory.
+    #[inline(always)]
+    pub fn bring(&mut self, address: u64, len: u64) -> Option<()> {
+        if !self.holds(address, len) {
+            self.slide_down(address, len);
+        }
+        self.holds(address, len).then_some(())
+    }
+
     #[inline(always)]
     fn copy(&mut self, len: u64) -> bool {
         let len = (sys::opaque(len.wrapping_sub(8)) & (PAGE - 8)) + 8;

@@ -82,6 +82,7 @@ impl Opener {
     fn work(&mut self, job: Job) {
         match job {
             Job::Met { id, code, pid, addresses } => {
+                let is_generated = addresses.is_none() || code.path.get().is_none();
                 let found = match addresses.zip(code.path.get()) {
                     Some((addresses, path)) => {
                         let binary = self.find(id, pid, &addresses, path);
@@ -104,7 +105,9 @@ impl Opener {
                     None => {}
                 }
                 if self.rescans.len() < 256 && self.rescans.iter().all(|&(_, waiting)| waiting != pid) {
-                    self.scan(pid);
+                    if !is_generated {
+                        self.scan(pid);
+                    }
                     self.rescans.extend(RESCANS_MS.map(|ms| (Instant::now() + Duration::from_millis(ms), pid)));
                 }
             }
@@ -206,7 +209,8 @@ impl Opener {
                 let adopted = file.and_then(|file| self.adopt(file, &mapping.path, root.clone(), None));
                 self.scanned.extend(adopted.map(|(id, _)| (mapping.inode.clone(), id)));
             }
-            if self.runtimes.iter().filter_map(|runtime| runtime.library()).any(|name| mapping.path.ends_with(name)) {
+            let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
+            if self.runtimes.iter().any(|runtime| runtime.generates_code(&name)) {
                 library = self.scanned.get(&mapping.inode).map(|&file| Loaded { file, bias: mapping.bias() });
             }
         }

@@ -66,7 +66,7 @@ pub struct Args {
     #[arg(long, value_name = "PERCENT", value_parser = percent, allow_negative_numbers = true)]
     fail_above: Option<f64>,
 
-    /// Which frames of Python and Java stacks to compare
+    /// Which frames of an interpreter's or VM's stacks to compare
     #[arg(long, value_enum, value_name = "WHICH", ignore_case = true, default_value = "app")]
     frames: crate::profile::Frames,
 

@@ -36,7 +36,7 @@ pub struct OutputArgs {
     #[arg(long, value_enum, ignore_case = true)]
     pub format: Option<Format>,
 
-    /// Which frames of Python and Java stacks to show [default: app in tables, SVG and HTML; all in other formats]
+    /// Which frames of an interpreter's or VM's stacks to show [default: app in tables, SVG and HTML; all in other formats]
     #[arg(long, value_enum, value_name = "WHICH", ignore_case = true)]
     pub frames: Option<Frames>,
 }

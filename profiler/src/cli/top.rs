@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = values::duration, default_value = "5s")]
     window: Duration,
 
-    /// Which frames of Python and Java stacks to show
+    /// Which frames of an interpreter's or VM's stacks to show
     #[arg(long, value_enum, value_name = "WHICH", ignore_case = true, default_value = "app")]
     frames: Frames,
 

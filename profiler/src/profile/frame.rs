@@ -38,13 +38,17 @@ pub enum Place {
 pub enum Language {
     Python,
     Java,
+    Ruby,
+    Php,
 }
 
 impl Place {
     /// Those that [`Frame::kind`] tells all about.
-    const PLAIN: [(Self, &str); 3] = [
+    const PLAIN: [(Self, &str); 5] = [
         (Self::Managed(Language::Python), "python"),
         (Self::Managed(Language::Java), "java"),
+        (Self::Managed(Language::Ruby), "ruby"),
+        (Self::Managed(Language::Php), "php"),
         (Self::Generated, "generated"),
     ];
 
@@ -123,13 +127,17 @@ impl Frame {
         }
     }
 
-    /// Whether it is a Python or Java function that comes with the language.
+    /// Whether it is a managed function that comes with the language.
     pub fn is_of_standard_library(&self) -> bool {
         self.symbols.iter().any(|Symbol { name, file, .. }| match (&self.place, file.as_deref()) {
             (Place::Managed(Language::Java), _) => ["java.", "jdk.", "sun."].iter().any(|it| name.starts_with(it)),
             (Place::Managed(Language::Python), Some(file)) => {
                 file.starts_with("<frozen ") || file.contains("/python3.") && !file.contains("-packages/")
             }
+            (Place::Managed(Language::Ruby), Some(file)) => {
+                file.starts_with("<internal:") || file.contains("/lib/ruby/") && !file.contains("/gems/")
+            }
+            (Place::Managed(Language::Ruby | Language::Php), None) => true,
             _ => false,
         })
     }

@@ -6,10 +6,10 @@ use super::{Frame, FrameId, Place, Profile, Stack};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Frames {
-    /// Without the interpreter's or VM's own frames, in stacks that have Python or Java frames
+    /// Without the interpreter's or VM's own frames, in stacks that have frames of its language
     #[default]
     App,
-    /// Without Python and Java frames
+    /// Without Python, Java, Ruby and PHP frames
     Native,
     /// Every frame
     All,

@@ -109,7 +109,11 @@ impl Layouts {
         if process.due.is_none_or(|due| now < due) {
             return;
         }
-        let (kind, found) = (file.kind, worker.read_process(pid, file.kind, &file.layout, library.bias));
+        let kind = file.kind;
+        let found = match super::of_kind(kind).is_some_and(|runtime| runtime.reads_process()) {
+            true => worker.read_process(pid, kind, &file.layout, library.bias),
+            false => Ok(Some(Build::new("generated code".into(), Ok([library.file.0, library.bias])))),
+        };
         process.due = Some(now + process.met.elapsed() / 4);
         let failed = |reason| Build { title: "a runtime".into(), layout: Err(reason), lacks: None };
         let build = match found {

@@ -4,13 +4,17 @@
 //! a file that holds it.
 
 mod description;
+mod evaluator;
 #[cfg(feature = "example-runtime")]
 mod example;
 mod java;
 mod layouts;
 mod memory;
 pub mod native;
+mod paths;
+mod php;
 mod python;
+mod ruby;
 mod source_files;
 mod survey;
 mod symbols;
@@ -35,6 +39,8 @@ pub use worker::{SUBCOMMAND as WORKER_SUBCOMMAND, serve as run_worker};
 pub const ALL: &[&dyn Runtime] = &[
     &python::Python,
     &java::Java,
+    &ruby::Ruby,
+    &php::Php,
     #[cfg(feature = "example-runtime")]
     &example::ToyVm,
 ];
@@ -74,9 +80,15 @@ pub trait Runtime: Sync {
         None
     }
 
-    /// If each process needs a layout of its own, the name of the runtime's library.
-    fn library(&self) -> Option<&'static str> {
-        None
+    /// Whether a file of this name may hold the runtime, if that is one which compiles to machine code. The code that its
+    /// process generates then goes to its step too.
+    fn generates_code(&self, _file_name: &str) -> bool {
+        false
+    }
+
+    /// Whether that code needs a layout from [`Self::read_process`]. Otherwise its layout only leads to the file's.
+    fn reads_process(&self) -> bool {
+        false
     }
 
     /// The layout for the code that a process has generated, or `None` if the runtime is still starting. `layout` is that

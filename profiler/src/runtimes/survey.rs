@@ -33,8 +33,8 @@ pub fn survey(pids: &[u32]) -> Vec<Surveyed> {
             }
             let Some(Some(found)) = by_inode.get(&mapping.inode) else { continue };
             let Some(runtime) = super::of_kind(FrameKind(found.kind)) else { continue };
-            let build = match (&found.build.layout, runtime.library()) {
-                (Ok(layout), Some(_)) => {
+            let build = match (&found.build.layout, runtime.reads_process()) {
+                (Ok(layout), true) => {
                     let read = worker.read_process(pid, runtime.kind(), layout, mapping.bias());
                     let read = read.map_err(|error| format!("{error:#}"));
                     let read = read.and_then(|build| build.ok_or("it is still starting".into()));

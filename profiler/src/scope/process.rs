@@ -129,11 +129,11 @@ pub fn code_mappings(pid: u32) -> Vec<CodeMapping> {
     text.split(|&byte| byte == b'\n').filter_map(code_mapping).collect()
 }
 
-/// Parses one line of `/proc/PID/maps`, if it maps a file as executable. A path need not be UTF-8, and a parser that
+/// Parses one line of `/proc/PID/maps`, if it maps a file's code privately. A path need not be UTF-8, and a parser that
 /// works on text would reject the whole file for one such path, so this works on bytes.
 fn code_mapping(line: &[u8]) -> Option<CodeMapping> {
     let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
-    let [range, [_, _, b'x', _], offset, device, inode, path] = fields[..] else { return None };
+    let [range, [_, _, b'x', b'p'], offset, device, inode, path] = fields[..] else { return None };
     let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
     let path = path.trim_ascii_start();
     let (path, is_deleted) = path.strip_suffix(b" (deleted)").map_or((path, false), |path| (path, true));

@@ -3,7 +3,7 @@
 use profiler_tests::runtimes::{Runtime, each};
 use profiler_tests::{Run, Stack, in_guest};
 
-use crate::both::assert_plays;
+use crate::alike::assert_plays;
 
 /// The flags that this build accepts. A guest has time only for the first.
 fn variants(java: &Runtime, flags: &[&[&'static str]]) -> Vec<Runtime> {

@@ -3,7 +3,7 @@
 use profiler_tests::Stack;
 use profiler_tests::runtimes::each;
 
-use crate::both::assert_plays;
+use crate::alike::assert_plays;
 
 #[test]
 fn generators_coroutines_and_comprehensions_appear() {
@@ -26,32 +26,5 @@ fn a_generator_that_catches_a_thrown_exception_has_its_callers() {
         } else {
             assert_plays(&python, &profile, &["thrown", "relay", "relay", "catch", "Cart.spin"]);
         }
-    }
-}
-
-#[test]
-fn each_thread_has_its_own_stack_whoever_holds_the_gil() {
-    for python in each("python") {
-        let profile = python.record("threads", 0.5);
-        let [hashing, spinning] = ["hash_without_the_lock", "spin_with_the_lock"].map(|function| python.name(function));
-        // From 3.14 a thread has the name of its function.
-        profile.assert_among(
-            |stack| stack.has(&python.name("Cart.spin")),
-            1.0,
-            |it| it.has(&spinning) && !it.has(&hashing),
-        );
-        let is_in_c =
-            |stack: &Stack| stack.frames.iter().any(|frame| frame.contains("SHA256") || frame.contains("EVP_Digest"));
-        profile.assert_among(is_in_c, 0.99, |stack| stack.has(&hashing) && !stack.has(&spinning));
-        assert!([hashing, spinning].iter().all(|function| profile.count(|stack| stack.has(function)) > 200));
-    }
-}
-
-#[test]
-fn a_forked_worker_has_its_names() {
-    for python in each("python") {
-        // On an emulated CPU, the fork and the exit take about 80 samples by themselves.
-        let seconds = if profiler_tests::in_guest() { 10.0 } else { 0.5 };
-        assert_plays(&python, &python.record("forked", seconds), &["forked", "split", "Cart.checkout"]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profiler_tests::runtimes::{debians, each_of_both};
+use profiler_tests::runtimes::{KINDS, debians, each_of_all};
 use profiler_tests::{Cgroup, Gated, Live, Stack};
 
 /// The workloads sleep this often.
@@ -10,10 +10,10 @@ const SLEEPS: u64 = 20;
 
 #[test]
 fn a_wait_names_the_function_that_blocked() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let sources = "offcpu,syscall,runq";
         let profile = runtime.capture("block", 0.0, &["latency", sources, "--stacks", "--min-weight", "0"]);
-        let blocker = if runtime.is_python() { "wait_for_stock" } else { "waitForStock" };
+        let blocker = if runtime.is_java() { "waitForStock" } else { "wait_for_stock" };
         let is_it = |stack: &Stack| runtime.passes(stack, &["block", blocker]) && stack.is_whole_and_named();
         for source in sources.split(',') {
             let waits = profile.count(|stack| stack.value(source) > 0 && is_it(stack));
@@ -21,15 +21,16 @@ fn a_wait_names_the_function_that_blocked() {
         }
         assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
         // The summary shows it too, after the library function that it called.
-        let called = if runtime.is_python() { "Event.wait (threading.py)" } else { "java.lang.Thread.sleep" };
+        let called = runtime.choose(["Event.wait (threading.py)", "java.lang.Thread.sleep", "Kernel#sleep", "usleep"]);
         assert!(profile.stderr.contains(&format!("{called} ← {}", runtime.name(blocker))), "{}", profile.stderr);
     }
 }
 
 #[test]
 fn a_timed_function_has_its_managed_callers() {
-    for runtime in [debians("python"), debians("java")] {
-        let library = profiler_tests::workload(if runtime.is_python() { "spoil" } else { "java_native" });
+    for runtime in KINDS.map(debians) {
+        let library =
+            profiler_tests::workload(runtime.choose(["spoil", "java_native", "spoil_callers", "spoil_callers"]));
         let profile = runtime.capture("corrupt", 0.1, &["latency", &format!("fn:{library}:spoil"), "--stacks"]);
         let calls = profile.count(|stack| runtime.passes(stack, &["corrupt", "victim"]) && stack.leaf() == "spoil");
         assert!(calls >= 1, "{}", profile.json["stacks"]);
@@ -39,9 +40,9 @@ fn a_timed_function_has_its_managed_callers() {
 /// The verifier refuses a program past a million steps, and Linux 6.1 counts the most. A program with a runtime's step is
 /// held only by the one that it succeeds, so its steps come from the log.
 #[test]
-fn with_both_runtimes_the_verifier_is_far_from_its_limit() {
+fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
     let cgroup = Cgroup::new("steps");
-    let _running = [debians("python"), debians("java")].map(|runtime| {
+    let _running = KINDS.map(debians).map(|runtime| {
         let words = runtime.words("split", 0.0);
         Gated::start(cgroup.command(&words[0]).args(&words[1..]))
     });
@@ -50,7 +51,7 @@ fn with_both_runtimes_the_verifier_is_far_from_its_limit() {
         [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
     {
         let live = Live::start([args, &["-G", cgroup.path()]].concat());
-        profiler_tests::wait_until("both have joined", || live.stderr().matches("has joined").count() == 2);
+        profiler_tests::wait_until("all have joined", || live.stderr().matches("has joined").count() == KINDS.len());
         let log = live.stderr();
         let mut loads: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
         for (steps, rest) in
@@ -61,7 +62,7 @@ fn with_both_runtimes_the_verifier_is_far_from_its_limit() {
         // A program is first loaded with no runtime.
         let without = loads.values().map(|steps| steps[0]).max().unwrap();
         let most = *loads.values().flatten().max().unwrap();
-        eprintln!("{args:?}: {without} steps, and {most} with both runtimes");
+        eprintln!("{args:?}: {without} steps, and {most} with all runtimes");
         assert!(without < most && most <= 250_000, "{log}");
         assert_eq!(live.stop().notes().iter().filter(|note| note.contains("native frames")).count(), 0);
     }

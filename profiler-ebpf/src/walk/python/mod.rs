@@ -7,8 +7,6 @@ mod code;
 mod frames;
 mod thread;
 
-use aya_ebpf::macros::map;
-use aya_ebpf::maps::Array;
 use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::runtimes::python::{Layout, calls};
@@ -16,8 +14,7 @@ use profiler_common::unwind::Registers;
 
 use super::scratch::Scratch;
 use super::window::Window;
-use super::workspace::cache::Key;
-use super::workspace::{Buffer, Recent, Workspace};
+use super::workspace::{Buffer, Recent, STEP_GROUPS, Workspace};
 use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
 use crate::kernel::sys;
 use crate::tables::maps::Map;
@@ -34,10 +31,6 @@ mod phase {
 
 /// Frames that one turn pushes.
 const PUSHED_PER_TURN: usize = 64;
-
-/// By scratch slot, the frames of the group.
-#[map]
-static STEP_GROUPS: Array<[Frame; USER_FRAMES]> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
 pub struct State {
@@ -111,7 +104,7 @@ extern "C" fn begin_python(scratch: *mut Scratch, workspace: *mut Workspace) -> 
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return STOP };
     workspace.begin(scratch, PYTHON);
-    let Some((file, bias)) = find_interpreter(scratch, workspace.process) else { return STOP };
+    let Some((file, bias)) = runtime::find_interpreter(scratch, workspace.process, PYTHON) else { return STOP };
     let (Some(layout), state) = (runtime::layout(file), &mut workspace.states.python) else { return STOP };
     sys::copy(&mut state.layout, &layout.words);
     state.window.clear();
@@ -126,21 +119,6 @@ extern "C" fn begin_python(scratch: *mut Scratch, workspace: *mut Workspace) -> 
     }
     state.search.interpreters = state.layout.interpreters.wrapping_add(bias);
     thread::find_first(workspace).map_or(STOP, |()| GO_ON)
-}
-
-/// The interpreter's file and its bias. They are remembered for the walks that are lost before they get to that file.
-#[inline(always)]
-fn find_interpreter(scratch: &Scratch, process: u64) -> Option<(ObjectId, u64)> {
-    let key = |field| Key::new(process, PYTHON.bit()).guarded_by(field);
-    if scratch.turns.has_ended() {
-        return Some((ObjectId(key(0).get()?), key(1).get()?));
-    }
-    let (file, bias) = (scratch.mapping.first.object, scratch.mapping.bias());
-    if key(1).get() != Some(bias) || key(0).get() != Some(file.0) {
-        key(0).set(file.0);
-        key(1).set(bias);
-    }
-    Some((file, bias))
 }
 
 /// Ends a turn in which a group has been collected.
@@ -172,7 +150,7 @@ fn wait(scratch: &mut Scratch, state: &mut State) -> u64 {
 #[inline(always)]
 fn wait_for_evaluator(scratch: &mut Scratch, state: &mut State) -> Option<u64> {
     let position = scratch.mapping.frame_at(scratch.registers.instruction()).position();
-    if !state.layout.evaluator.iter().any(|&[start, len]| position.wrapping_sub(start) < len) {
+    if !state.layout.evaluator.holds(position) {
         return Some(NATIVE);
     }
     if state.collected != 0 {

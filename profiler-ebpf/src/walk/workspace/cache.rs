@@ -22,6 +22,7 @@ struct Entry {
     value: u64,
 }
 
+#[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct Key(pub u64);
 
@@ -50,14 +51,20 @@ impl Key {
     pub fn set(self, value: u64) {
         set_in_cache(self.0, value);
     }
+
+    /// Like [`Self::set`], for where calls may nest no deeper.
+    #[inline(always)]
+    pub fn set_in_place(self, value: u64) {
+        let Some(bucket) = self.bucket() else { return };
+        let own = bucket.iter().position(|entry| entry.check ^ entry.value == self.0 || entry.check == 0);
+        bucket[sys::opaque(own.map_or_else(sys::random, |place| place as u64)) as usize % 4] =
+            Entry { check: self.0 ^ value, value };
+    }
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn set_in_cache(key: u64, value: u64) -> u64 {
-    let Some(bucket) = Key(key).bucket() else { return 0 };
-    let own = bucket.iter().position(|entry| entry.check ^ entry.value == key || entry.check == 0);
-    bucket[sys::opaque(own.map_or_else(sys::random, |place| place as u64)) as usize % 4] =
-        Entry { check: key ^ value, value };
+    Key(key).set_in_place(value);
     0
 }

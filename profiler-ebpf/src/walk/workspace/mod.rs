@@ -7,11 +7,14 @@ mod recent;
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{Array, HashMap};
+use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
 use profiler_common::hash;
 use profiler_common::runtimes::FrameKind;
 
 use super::scratch::Scratch;
+use super::weave::Weave;
+use super::window::Window;
 use super::{States, runtime};
 use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
@@ -23,6 +26,10 @@ pub use recent::{Met, Recent};
 /// from the slab, so that user memory can be copied into them.
 #[map]
 static WORKSPACES: HashMap<u32, Workspace> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+/// By scratch slot, the frames that a step has collected and not yet pushed.
+#[map]
+pub static STEP_GROUPS: Array<[Frame; USER_FRAMES]> = Array::with_max_entries(1, 0);
 
 /// What one walk may spend on reading the target. A unit is about one read, so however a target arranges its memory, it
 /// cannot keep a CPU in the walk for long.
@@ -37,6 +44,9 @@ pub struct Workspace {
     /// For whatever is needed only until the next call.
     pub buffer: Buffer<256>,
     text: Buffer<TEXT_BYTES>,
+    /// For the step whose last turn it is: its weave, and a window over its frames.
+    pub weave: Weave,
+    pub window: Window,
     pub(super) states: States,
     pub description: Description,
 }
@@ -55,7 +65,7 @@ impl Workspace {
     pub fn begin(&mut self, scratch: &mut Scratch, kind: FrameKind) {
         if !scratch.turns.has_met_runtime() {
             (self.process, self.budget) = (scratch.mappings.process.id().0, BUDGET);
-            self.pid = Task::current().pid().into();
+            (self.pid, self.weave.file) = (Task::current().pid().into(), ObjectId::NONE);
         }
         scratch.turns.begin_runtime(kind);
     }

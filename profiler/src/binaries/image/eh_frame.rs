@@ -71,10 +71,15 @@ impl<'a> Frames<'a> {
 
     /// Whether the function has anything on the stack when it gets to `address`.
     pub fn has_frame(&self, address: u64) -> Option<bool> {
+        Some(self.cfa_at(address)? != self.at_entry)
+    }
+
+    /// How the start of the function's frame is found when it gets to `address`.
+    pub fn cfa_at(&self, address: u64) -> Option<CfaRule<usize>> {
         let offset = EhFrameOffset(self.entry(address)?.1);
         let entry = self.section.fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()?;
         let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&self.section, &self.bases, &mut context, address).ok()?;
-        Some(*row.cfa() != self.at_entry)
+        Some(row.cfa().clone())
     }
 }

@@ -58,8 +58,12 @@ impl Runtime for Java {
         Vec::from_iter(program.ends_with("bin/java").then(|| program.with_file_name("../lib/server/libjvm.so")))
     }
 
-    fn library(&self) -> Option<&'static str> {
-        Some("libjvm.so")
+    fn generates_code(&self, file_name: &str) -> bool {
+        file_name == "libjvm.so"
+    }
+
+    fn reads_process(&self) -> bool {
+        true
     }
 
     fn read_process(&self, library: &[u64], bias: u64, memory: &Memory) -> Option<Build> {

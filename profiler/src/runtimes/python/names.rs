@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::lines;
 use crate::profile::{Frame, Language, Place, Symbol};
-use crate::runtimes::Description;
+use crate::runtimes::{Description, paths};
 
 /// The description of a code object.
 pub struct Code<'a> {
@@ -26,8 +26,7 @@ impl<'a> Code<'a> {
 
 pub fn name_frames(description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
     let Code { minor, first_line, name, file, table } = Code::read(description)?;
-    let (name, file): (Arc<str>, Arc<str>) =
-        (format!("{name} ({})", short_path(&file.replace("/./", "/"))).into(), file.into());
+    let (name, file): (Arc<str>, Arc<str>) = (format!("{name} ({})", short_path(&file)).into(), file.into());
     let frame = |position: &u64| {
         let line = match position.checked_sub(2) {
             Some(offset) => table.and_then(|table| lines::line(minor, table, first_line, offset)),
@@ -47,17 +46,12 @@ fn string(description: &mut Description) -> Option<String> {
     Some(characters.map(|character| character.unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
 }
 
-/// A path without the part that says where Python or the application is installed: from the package on for a library,
-/// and otherwise the file and its folder.
-fn short_path(path: &str) -> &str {
-    let is_library = |folder: &str| {
+/// A library's path begins with its package.
+fn short_path(path: &str) -> String {
+    paths::short(path, |folder| {
         let version = folder.strip_prefix("python3.").map(|version| version.trim_end_matches('t'));
         ["site-packages", "dist-packages"].contains(&folder) || version.is_some_and(|it| it.parse::<u8>().is_ok())
-    };
-    let slashes: Vec<usize> = path.match_indices('/').map(|(index, _)| index).collect();
-    let library = slashes.windows(2).rev().find(|pair| is_library(&path[pair[0] + 1..pair[1]])).map(|pair| pair[1]);
-    let start = library.or(slashes.iter().rev().nth(1).copied()).map_or(0, |slash| slash + 1);
-    path[start..].trim_start_matches("./")
+    })
 }
 
 #[cfg(test)]

@@ -1,16 +1,12 @@
 //! Telling whether a file holds CPython, and which version.
 
-use std::collections::HashMap;
-use std::ops::Range;
-
-use iced_x86::{Decoder, DecoderOptions, FlowControl};
-use object::elf::{EM_X86_64, STT_OBJECT};
+use object::elf::STT_OBJECT;
 use profiler_common::runtimes::python::{Layout, calls};
 
 use super::layout;
 use super::versions::{self, Counter};
-use crate::binaries::image::{CallFrames, Part, RawSymbol};
-use crate::runtimes::{Build, symbols};
+use crate::binaries::image::{Part, RawSymbol};
+use crate::runtimes::{Build, evaluator, symbols};
 
 const KNOWN: &str = "CPython 3.9 to 3.14 is known";
 
@@ -98,10 +94,8 @@ fn by_exports(file: &Part) -> Option<Version> {
 fn place(file: &Part, mut layout: Layout, runtime: Option<u64>, evaluator: Option<RawSymbol>) -> Option<Layout> {
     layout.interpreters = symbols::position(file, runtime?.wrapping_add(layout.interpreters));
     if layout.calls == calls::BY_EVALUATOR {
-        let evaluator = evaluator?;
-        let hot = evaluator.address..evaluator.address.checked_add(evaluator.size)?;
-        let parts = [cold_part(file, &hot).unwrap_or_default(), hot];
-        layout.evaluator = parts.map(|part| [symbols::position(file, part.start), part.end - part.start]);
+        let RawSymbol { address, size, .. } = evaluator?;
+        layout.evaluator = evaluator::place(file, address..address.checked_add(size)?);
     }
     if matches!(layout.minor, 12 | 13) {
         match (layout.minor, versions::find_counter(file, layout.code_version)) {
@@ -112,23 +106,4 @@ fn place(file: &Part, mut layout: Layout, runtime: Option<u64>, evaluator: Optio
         }
     }
     Some(layout)
-}
-
-/// The part of a function that the compiler has moved away because it seldom runs. It has no symbol once the file is
-/// stripped, but it is where the function jumps to most often while it has its frame. GCC splits only x86 code so.
-fn cold_part(file: &Part, function: &Range<u64>) -> Option<Range<u64>> {
-    let code = file.at(function.start).filter(|_| file.headers.machine == EM_X86_64)?;
-    let code = code.get(..(function.end - function.start) as usize)?;
-    let (frames, mut jumps) = (CallFrames::of(file), HashMap::<_, u32>::new());
-    for instruction in Decoder::with_ip(64, code, function.start, DecoderOptions::NONE) {
-        let target = instruction.near_branch_target();
-        if matches!(instruction.flow_control(), FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch)
-            && !function.contains(&target)
-            && let Some(part) = frames.range_at(target)
-            && (jumps.contains_key(&part) || frames.has_frame(target) == Some(true))
-        {
-            *jumps.entry(part).or_default() += 1;
-        }
-    }
-    jumps.into_iter().max_by_key(|(part, count)| (*count, part.start)).map(|(part, _)| part)
 }

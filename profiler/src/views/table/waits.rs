@@ -55,7 +55,7 @@ fn callers<'a>(functions: &'a Functions<'_>, stack: &'a Stack) -> Vec<&'a str> {
     }
 }
 
-/// In a stack with Python or Java frames: the innermost functions outside the language's own library, and what they called.
+/// In a stack with managed frames: the innermost functions outside the language's own library, and what they called.
 fn managed_callers<'a>(profile: &'a Profile, stack: &Stack) -> Option<Vec<&'a str>> {
     let is_managed = |frame: &&Frame| matches!(frame.place, Place::Managed(_));
     let name = |frame: &'a Frame| frame.symbols.last().map(|symbol| &*symbol.name);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use profiler_tests::runtimes::{Runtime, debians, each, each_of_both, installed};
+use profiler_tests::runtimes::{KINDS, Runtime, debians, each, each_of_all, installed};
 use profiler_tests::{Cgroup, Gated, Guard, Live, Run, Stack, capture, profiler, record_command, wait_until, workload};
 
 #[test]
@@ -70,6 +70,7 @@ fn numpy_calls_back_into_python() {
 fn an_unknown_version_has_native_stacks_and_a_note() {
     let (python, java) = (installed("PROFILER_UNKNOWN_PYTHON"), installed("PROFILER_UNKNOWN_JAVA"));
     let (folder, python, java) = (tempfile::tempdir().unwrap(), python.to_str().unwrap(), java.to_str().unwrap());
+    let (ruby, php) = (installed("PROFILER_UNKNOWN_RUBY"), installed("PROFILER_UNKNOWN_PHP"));
     let source = folder.path().join("Nap.java");
     fs::write(&source, "class Nap { public static void main(String[] a) throws Exception { Thread.sleep(500); } }")
         .unwrap();
@@ -77,6 +78,8 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
     let commands = [
         ("Python 3.8", vec![python, "-c", "sum(range(10_000_000))"]),
         ("HotSpot 25.", vec![java, "-Xshare:off", "-cp", folder.path().to_str().unwrap(), "Nap"]),
+        ("Ruby 2.7", vec![ruby.to_str().unwrap(), "-e", "5_000_000.times {}"]),
+        ("PHP 8.0", vec![php.to_str().unwrap(), "-r", "for ($turn = 0; $turn < 50000000; $turn++);"]),
     ];
     for (version, command) in commands {
         let profile = record_command(&command);
@@ -89,19 +92,23 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
 #[test]
 fn each_runtime_can_be_turned_off() {
     let cgroup = Cgroup::new("chosen");
-    let _running = [debians("python"), debians("java")].map(|runtime| {
+    let _running = KINDS.map(debians).map(|runtime| {
         let words = runtime.words("split", 600.0);
         Guard::spawn(cgroup.command(&words[0]).args(&words[1..]).stdin(std::process::Stdio::null()))
     });
     wait_until("the VM is up", || {
         doctor(&["-G", cgroup.path()]).iter().any(|it| it["runtime"] == "java" && it["status"] == "ok")
     });
-    for (list, kinds) in
-        [("all", &["java", "python"][..]), (" Java,", &["java"]), ("python", &["python"]), ("none", &[])]
-    {
-        let profile = capture(["record", "-F", "999", "--duration", "300ms", "--runtimes", list, "-G", cgroup.path()]);
+    for (list, kinds) in [
+        ("all", &KINDS[..]),
+        (" Java,", &["java"]),
+        ("python", &["python"]),
+        ("PHP, ruby", &["ruby", "php"]),
+        ("none", &[]),
+    ] {
+        let profile = capture(["record", "-F", "999", "--duration", "500ms", "--runtimes", list, "-G", cgroup.path()]);
         let has = |kind: &&str| profile.stacks().any(|stack| stack.with_kinds().any(|(_, own)| own == *kind));
-        assert_eq!(Vec::from_iter(["java", "python"].into_iter().filter(has)), kinds);
+        assert_eq!(Vec::from_iter(KINDS.into_iter().filter(has)), kinds);
     }
     assert!(
         Run::exits(profiler().args(["record", "--runtimes", "jvm", "--", "true"]), 2).stderr.contains("python, java")
@@ -115,10 +122,10 @@ fn doctor(target: &[&str]) -> Vec<serde_json::Value> {
 
 #[test]
 fn doctor_gives_each_process_its_runtime_and_version() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let process = runtime.start("split", 0.0);
         let said = Run::ok(Command::new(&runtime.program).arg("--version")).stdout;
-        let mut version = said.split_whitespace().nth(1).unwrap();
+        let mut version = said.split_whitespace().nth(1).unwrap().split('p').next().unwrap();
         // Older builds do not export their third number.
         if version.starts_with("3.9.") || version.starts_with("3.10.") {
             version = version.rsplit_once('.').unwrap().0;
@@ -132,7 +139,8 @@ fn doctor_gives_each_process_its_runtime_and_version() {
     let _python = cgroup.spawn(cgroup.command(python).args(["-c", "import time; time.sleep(600)"]));
     let text = Run::ok(profiler().args(["doctor", "-G", cgroup.path()])).stdout;
     assert!(
-        text.contains("sleep: no Python or Java") && text.contains("Python 3.8; its stacks show only native"),
+        text.contains("sleep: no Python, Java, Ruby or PHP")
+            && text.contains("Python 3.8; its stacks show only native"),
         "{text}"
     );
 }

@@ -1,15 +1,15 @@
-//! Processes that start after the capture and end before it.
+//! Processes and requests that start after the capture and end before it.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use profiler_tests::runtimes::{debians, each_of_both};
-use profiler_tests::{Cgroup, Live, Run, capture, record_command};
+use profiler_tests::runtimes::{debians, each, each_of_all};
+use profiler_tests::{Cgroup, Guard, Live, Run, capture, free_port, http_get, record_command, wait_for_port, workload};
 
 #[test]
 fn a_program_that_is_the_target_has_names_from_its_start() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let words = runtime.words("split", 0.2);
         let profile = record_command(&Vec::from_iter(words.iter().map(String::as_str)));
         let spin = runtime.name("Cart.spin");
@@ -32,7 +32,7 @@ fn so_has_a_script_that_names_its_interpreter() {
 /// The first process of a build waits for its unwind tables. The later ones need not.
 #[test]
 fn processes_that_live_200_ms_keep_their_names() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let cgroup = Cgroup::new("short");
         let live = Live::start(["record", "-F", "999", "-G", cgroup.path()]);
         let play = |scene, seconds| {
@@ -49,5 +49,26 @@ fn processes_that_live_200_ms_keep_their_names() {
             }
         }
         assert!(by_process.len() == 3 && by_process.values().all(|&samples| samples >= 30), "{by_process:?}");
+    }
+}
+
+/// PHP frees a request's classes at its end, and the next request's get their addresses.
+#[test]
+fn the_functions_of_a_request_never_have_the_names_of_the_last() {
+    for php in each("php") {
+        let port = free_port();
+        let words = ["-n", "-q", "-S", &format!("127.0.0.1:{port}"), &workload("php/request.php")];
+        let server = Guard::spawn(Command::new(&php.program).args(words).stderr(Stdio::null()));
+        wait_for_port(port);
+        let live = Live::start(["record", "-F", "1999", "-p", &server.id().to_string()]);
+        (100_000..100_300).for_each(|number| drop(http_get(port, &format!("/?number={number}"), "")));
+        let (profile, mut seen) = (live.stop(), std::collections::BTreeSet::new());
+        for stack in profile.stacks().filter(|stack| stack.has(&php.name("Cart.spin"))) {
+            let [_, method, mark, _] = stack.managed()[..] else { panic!("{:?}", stack.frames) };
+            let number: u32 = method[5..11].parse().unwrap();
+            assert_eq!([method, mark], [format!("Made_{number}::made_{number}"), format!("mark_{}", number % 3)]);
+            seen.insert(number);
+        }
+        assert!(seen.len() >= 100, "only {} functions were seen", seen.len());
     }
 }

@@ -1,9 +1,9 @@
-//! Python and Java frames in each format and view.
+//! The runtimes' frames in each format and view.
 
 use std::fs;
 use std::process::{Command, Stdio};
 
-use profiler_tests::runtimes::{debians, each_of_both};
+use profiler_tests::runtimes::{KINDS, debians, each_of_all};
 use profiler_tests::{Agent, Cgroup, Guard, Run, Stack, profiler, wait_until};
 
 #[allow(dead_code, reason = "the tests of top use the rest")]
@@ -18,12 +18,17 @@ fn line_with(comment: &str, file: &str) -> usize {
 
 #[test]
 fn a_frame_has_its_file_and_line() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let saved = tempfile::NamedTempFile::with_suffix(".pb.gz").unwrap();
         runtime.capture("split", 0.5, &["record", "-F", "999", "-o", saved.path().to_str().unwrap()]);
         let options = ["tool", "pprof", "-top", "-lines", "-cum", "-symbolize=none"];
         let top = Run::ok(Command::new("go").env("GOTOOLCHAIN", "local").args(options).arg(saved.path())).stdout;
-        let file = if runtime.is_python() { "python/shop/cart.py" } else { "java/com/shop/Cart.java" };
+        let file = runtime.choose([
+            "python/shop/cart.py",
+            "java/com/shop/Cart.java",
+            "ruby/shop/cart.rb",
+            "php/shop/cart.php",
+        ]);
         let row = top.lines().find(|row| row.contains(&runtime.name("Cart.total"))).expect(&top);
         let place = format!("{}:{}", file.split_once('/').unwrap().1, line_with("total's line", file));
         assert!(row.trim_end_matches(" (inline)").ends_with(&place), "{row}");
@@ -32,8 +37,8 @@ fn a_frame_has_its_file_and_line() {
 
 #[test]
 fn people_see_the_application_and_scripts_see_every_frame() {
-    for (runtime, own) in [(debians("python"), "_PyEval_EvalFrameDefault"), (debians("java"), "JavaCalls::call_helper")]
-    {
+    for runtime in KINDS.map(debians) {
+        let own = runtime.choose(["_PyEval_EvalFrameDefault", "JavaCalls::call_helper", "rb_vm_exec", "execute_ex"]);
         let saved = tempfile::NamedTempFile::with_suffix(".pb.gz").unwrap();
         let path = saved.path().to_str().unwrap();
         let recorded = runtime.capture("callback", 0.5, &["record", "-F", "999", "-o", path]);
@@ -41,7 +46,7 @@ fn people_see_the_application_and_scripts_see_every_frame() {
         assert_eq!(report(&["--format", "json"]).profile().json["stacks"], recorded.json["stacks"]);
 
         let (function, native) =
-            (runtime.name("callback"), if runtime.is_python() { "qsort_r" } else { "Java_com_shop" });
+            (runtime.name("callback"), runtime.choose(["qsort_r", "Java_com_shop", "qsort_r", "__libc_start_main"]));
         let shows = |args: &[&str]| {
             let stacks = report(args).stdout;
             let stacks = if args.contains(&"folded") {
@@ -66,19 +71,19 @@ fn people_see_the_application_and_scripts_see_every_frame() {
 }
 
 #[test]
-fn top_and_serve_show_both_runtimes() {
-    let (cgroup, runtimes) = (Cgroup::new("views"), [debians("python"), debians("java")]);
+fn top_and_serve_show_all_runtimes() {
+    let (cgroup, runtimes) = (Cgroup::new("views"), KINDS.map(debians));
     let agent = Agent::on(&cgroup, &["-F", "499"]);
     let _running = runtimes.each_ref().map(|runtime| {
         let words = runtime.words("split", 600.0);
         Guard::spawn(cgroup.command(&words[0]).args(&words[1..]).stdin(Stdio::null()))
     });
     let names = runtimes.each_ref().map(|runtime| runtime.name("Cart.total"));
-    wait_until("the agent has both", || {
+    wait_until("the agent has them all", || {
         let profile = agent.profile("seconds=1");
         names.iter().all(|name| profile.count(|stack: &Stack| stack.has(name) && stack.is_whole_and_named()) > 20)
     });
-    assert!(names.iter().all(|name| agent.get("/").text().contains(name)));
+    assert!(names.iter().all(|name| agent.get("/").text().contains(&name.replace('\\', "\\\\"))));
 
     let terminal = tmux::Tmux::new(120, 50);
     terminal.top("", &format!("-G {} -d 200ms", cgroup.path()));

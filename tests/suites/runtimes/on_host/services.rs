@@ -1,12 +1,12 @@
 //! Real services in containers, beside the profilers that their users run today.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::process::Command;
 
 use profiler_tests::runtimes::{debians, installed};
 use profiler_tests::services::Service;
-use profiler_tests::{Live, Profile, Run, Stack, assert_same_share, wait_until};
+use profiler_tests::{Live, Profile, Run, Stack, assert_same_share, capture, http_get, wait_until};
 
 /// Samples by innermost function.
 type Hottest = BTreeMap<String, f64>;
@@ -124,4 +124,58 @@ fn without_lambda_number(method: &str) -> String {
 /// Whether a frame with no mark is a Java method, whose name has a package.
 fn is_method(frame: &str) -> bool {
     ["java.", "javax.", "jakarta.", "jdk.", "sun.", "com.", "org."].iter().any(|package| frame.starts_with(package))
+}
+
+/// stackprof and Excimer take a sample only when the interpreter next looks for interrupts, which moves it from one small
+/// function to another. So this compares the functions inside `within` that take a quarter of its time or more, with all
+/// that they call.
+fn compare_large(profile: &Profile, folded: &str, within: &str, common: impl Fn(&str) -> &str) {
+    let add = |totals: &mut Hottest, frames: Vec<&str>, samples: f64| {
+        let inner: BTreeSet<_> = frames.into_iter().map(&common).skip_while(|&name| name != within).collect();
+        inner.into_iter().for_each(|name| *totals.entry(name.into()).or_default() += samples);
+    };
+    let (mut ours, mut theirs) = (Hottest::new(), Hottest::new());
+    profile.stacks().for_each(|stack: Stack| add(&mut ours, stack.managed(), stack.samples as f64));
+    for (stack, samples) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
+        add(&mut theirs, stack.split(';').collect(), samples.parse().unwrap());
+    }
+    let (all_ours, all_theirs) = (ours.remove(within).unwrap(), theirs.remove(within).unwrap());
+    let large: Vec<_> = theirs.iter().filter(|&(_, &samples)| 4.0 * samples >= all_theirs).collect();
+    assert!(all_ours >= 500.0 && all_theirs >= 300.0 && large.len() >= 5, "{all_ours} here, {all_theirs} there");
+    for (name, &samples) in large {
+        assert_same_share(name, [ours.get(name).copied().unwrap_or(0.0), all_ours], [samples, all_theirs]);
+    }
+}
+
+#[test]
+fn rails_under_puma_is_whole_and_agrees_with_stackprof() {
+    let service = Service::rails();
+    let _load = service.load();
+    let live = record(&service);
+    let folded = http_get(service.port, "/peer?seconds=8", "").text();
+    let profile = live.stop();
+    assert_whole(&profile, "CartsController#show (shop/site.ru)");
+    // stackprof has no files, gives a block the name of its method, and has an address for a class with no name.
+    compare_large(&profile, &folded, "CartsController#show", |frame| {
+        let name = frame.strip_suffix(')').and_then(|frame| frame.rsplit_once(" (")).map_or(frame, |(name, _)| name);
+        name.rsplit(" in ").next().unwrap().rsplit(">#").next().unwrap()
+    });
+}
+
+#[test]
+fn symfony_under_php_fpm_is_whole_and_agrees_with_excimer() {
+    let service = Service::symfony();
+    let record_with = |query| {
+        let (_load, name) = (service.load_with(query), &service.container.name);
+        capture(["record", "-F", "999", "--duration", "5s", "--container", name])
+    };
+    let profile = record_with("");
+    // Between two requests a worker runs no PHP.
+    let is_in_script = |stack: &Stack| stack.has("php_execute_script") || stack.has("[truncated]");
+    assert!(profile.count(is_in_script) > 1500 && profile.count(|stack| stack.has("Shop\\Site::cart")) > 200);
+    profile.assert_among(is_in_script, 0.98, |stack| stack.is_whole_and_named());
+
+    let profile = record_with("?peer");
+    let folded = fs::read_to_string(service.folder.path().join("peer")).unwrap();
+    compare_large(&profile, &folded, "Shop\\Site::cart", |frame| frame);
 }

@@ -1,6 +1,6 @@
 //! What must hold alike for every runtime.
 
-use profiler_tests::runtimes::{Runtime, each, each_of_both};
+use profiler_tests::runtimes::{Runtime, each, each_of_all};
 use profiler_tests::{Profile, Stack};
 
 /// Checks that nearly all of the main thread's samples are whole, and that most of them pass `functions`.
@@ -12,12 +12,16 @@ pub fn assert_plays(runtime: &Runtime, profile: &Profile, functions: &[&str]) {
 
 #[test]
 fn a_split_of_three_to_one_is_within_two_points() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         // With 8,000 samples, two points are four standard errors.
         // An emulated CPU skips up to a third of its samples.
         let (frequency, seconds) = if profiler_tests::in_guest() { ("799", 5.0) } else { ("3999", 2.5) };
         let profile = runtime.capture("split", seconds, &["record", "-F", frequency]);
-        assert_plays(&runtime, &profile, &["main", "split", "repeat", "Cart.checkout"][runtime.is_python().into()..]);
+        assert_plays(
+            &runtime,
+            &profile,
+            &["main", "split", "repeat", "Cart.checkout"][usize::from(!runtime.is_java())..],
+        );
         let [total, tax] =
             ["Cart.total", "Cart.tax"].map(|part| profile.count(|it| runtime.passes(it, &[part])) as f64);
         eprintln!("{total} to {tax}");
@@ -27,12 +31,14 @@ fn a_split_of_three_to_one_is_within_two_points() {
 
 #[test]
 fn native_frames_lie_between_the_runtimes_in_true_order() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let profile = runtime.record("callback", 0.7);
-        let (outer, native, inner) = match runtime.is_python() {
-            true => ("callback.<locals>.sort", "qsort_r", "compare"),
-            false => ("callBack", "Java_com_shop_Scenes_callBack", "calledBack"),
-        };
+        let (outer, native, inner) = runtime.choose([
+            ("callback.<locals>.sort", "qsort_r", "compare"),
+            ("callBack", "Java_com_shop_Scenes_callBack", "calledBack"),
+            ("sort_numbers", "qsort_r", "compare"),
+            ("sort_numbers", "zend_call_function", "compare"),
+        ]);
         let [outer, inner] = [outer, inner].map(|function| runtime.name(function));
         let is_inside = |stack: &Stack| stack.has(&inner) && !stack.has("[truncated]");
         assert!(profile.count(is_inside) > 300, "{}", profile.stderr);
@@ -51,7 +57,7 @@ fn native_frames_lie_between_the_runtimes_in_true_order() {
 
 #[test]
 fn five_hundred_frames_of_recursion_are_all_there() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         let profile = runtime.record("deep", 0.7);
         assert_plays(&runtime, &profile, &["deep", "descend", "Cart.spin"]);
         let (descend, spin) = (runtime.name("descend"), runtime.name("Cart.spin"));
@@ -62,7 +68,7 @@ fn five_hundred_frames_of_recursion_are_all_there() {
 
 #[test]
 fn names_outside_ascii_are_kept() {
-    for runtime in each_of_both() {
+    for runtime in each_of_all() {
         assert_plays(&runtime, &runtime.record("unicode", 0.5), &["größe", "合計", "𠮷野家", "Cart.spin"]);
     }
 }
@@ -73,7 +79,7 @@ fn numbers(name: &str) -> Vec<u32> {
     runs.filter(|run| run.len() == 6).map(|run| run.parse().unwrap()).collect()
 }
 
-/// In Java the classes are unloaded, and their compiled code with them.
+/// In Java the classes are unloaded, and their compiled code with them. In Ruby the heap is compacted.
 #[test]
 fn code_that_is_made_and_dropped_never_has_an_old_name() {
     // Samples are shared out among inlined methods only roughly. Without its counters, the VM's methods are read at every walk.
@@ -81,17 +87,18 @@ fn code_that_is_made_and_dropped_never_has_an_old_name() {
     let flags =
         ["-Xshare:off", "-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
     let javas = each("java").flat_map(|java| [java.with(&flags[..3]), java.with(&flags)]);
-    for runtime in each("python").chain(javas) {
-        let profile = runtime.record("churn", if runtime.is_python() { 0.7 } else { 2.0 });
+    for runtime in ["python", "ruby", "php"].into_iter().flat_map(each).chain(javas) {
+        let profile = runtime.record("churn", if runtime.is_java() { 2.0 } else { 0.7 });
         let marks =
-            [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_python() { "_" } else { "" })));
+            [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_java() { "" } else { "_" })));
         let mut seen = std::collections::BTreeSet::new();
         for stack in profile.stacks().filter(|stack| !stack.has("[truncated]")) {
             let Some(mark) = marks.iter().position(|mark| stack.has(mark)) else { continue };
             // In Python it is in a function and twice in its file. In Java it is in a method and twice in its class.
+            // In Ruby it is in three files, two methods and their classes. In PHP it is in two files.
             let found: Vec<_> = stack.managed().into_iter().flat_map(numbers).collect();
-            let is_right =
-                found.len() == 3 && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
+            let is_right = found.len() == runtime.choose([3, 3, 7, 2])
+                && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
             assert!(is_right, "{:?}", stack.managed());
             seen.insert(found[0]);
         }
@@ -104,12 +111,13 @@ fn code_that_is_made_and_dropped_never_has_an_old_name() {
 /// A library overwrites one word after another of a running function's structures.
 #[test]
 fn corrupted_structures_give_no_wrong_name() {
-    for runtime in each("python").chain(each("java").map(|java| java.with(&["-XX:-UsePerfData"]))) {
+    for runtime in each_of_all().map(|it| if it.is_java() { it.with(&["-XX:-UsePerfData"]) } else { it }) {
         let profile = runtime.record("corrupt", 1.5);
         let is_spoiling = |stack: &Stack| stack.with_kinds().any(|frame| frame == ("spoil", "native"));
-        let inner = runtime.name(if runtime.is_python() { "corrupt.<locals>.spoil" } else { "spoil" });
+        let inner = runtime.name(runtime.choose(["corrupt.<locals>.spoil", "spoil", "spoil", "spoil"]));
+        let called: &[&str] = runtime.choose([&[], &[], &["Process.getsid"], &["sys_getloadavg"]]);
         let true_stack = profile.stacks().filter(is_spoiling).max_by_key(|stack| stack.samples).unwrap().managed();
-        assert!(true_stack.ends_with(&[&runtime.name("victim"), &inner]), "{true_stack:?}");
+        assert!(true_stack.ends_with(&[&[&*runtime.name("victim"), &inner], called].concat()), "{true_stack:?}");
         for stack in profile.stacks().filter(is_spoiling) {
             let named: Vec<_> = stack.managed().into_iter().filter(|&name| name != "[unknown]").collect();
             assert!(named.iter().all(|name| true_stack.contains(name)), "{named:?}");
@@ -121,5 +129,37 @@ fn corrupted_structures_give_no_wrong_name() {
             );
         }
         assert!(profile.count(|stack| is_spoiling(stack) && stack.managed() != true_stack) > 50);
+    }
+}
+
+#[test]
+fn each_thread_has_its_own_stack_whoever_holds_the_lock() {
+    for runtime in each("python").chain(each("ruby")) {
+        let profile = runtime.record("threads", 0.5);
+        let [unlocked, spinning] =
+            [runtime.choose(["hash_without_the_lock", "", "deflate_without_the_lock", ""]), "spin_with_the_lock"]
+                .map(|function| runtime.name(function));
+        profile.assert_among(
+            |stack| stack.has(&runtime.name("Cart.spin")),
+            1.0,
+            |it| it.has(&spinning) && !it.has(&unlocked),
+        );
+        let is_in_c = |stack: &Stack| {
+            stack
+                .frames
+                .iter()
+                .any(|frame| frame.contains("SHA256") || frame.contains("EVP_Digest") || *frame == "deflate")
+        };
+        profile.assert_among(is_in_c, 0.99, |stack| stack.has(&unlocked) && !stack.has(&spinning));
+        assert!([unlocked, spinning].iter().all(|function| profile.count(|stack| stack.has(function)) > 200));
+    }
+}
+
+#[test]
+fn a_forked_worker_has_its_names() {
+    for runtime in each("python").chain(each("ruby")) {
+        // On an emulated CPU, the fork and the exit take about 80 samples by themselves.
+        let seconds = if profiler_tests::in_guest() { 10.0 } else { 0.5 };
+        assert_plays(&runtime, &runtime.record("forked", seconds), &["forked", "split", "Cart.checkout"]);
     }
 }

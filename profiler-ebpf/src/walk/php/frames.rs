@@ -1,0 +1,117 @@
+//! Following the chain of `zend_execute_data`.
+
+use profiler_common::frame::{Frame, ObjectId};
+use profiler_common::hash;
+
+use super::PHP;
+use super::function::{self, HIDDEN, INVALID, IS_USER};
+use crate::kernel::task::Task;
+use crate::walk::scratch::Scratch;
+use crate::walk::weave::chain;
+use crate::walk::workspace::Workspace;
+
+/// Offsets in a `zend_execute_data`.
+const OPLINE: u64 = 0;
+const RETURN_VALUE: u64 = 16;
+const FUNCTION: u64 = 24;
+const THIS: u64 = 32;
+const CALL_INFO: u64 = 40;
+const PREVIOUS: u64 = 48;
+const FRAME_BYTES: u64 = 56;
+
+/// Bits of the call info: it runs code that is outside any function; it was called from C.
+const CALL_CODE: u64 = 1 << 16;
+const CALL_TOP: u64 = 1 << 17;
+
+/// Offsets in a `zend_generator`: its frame, the generator that it yields from, and the frame that stands in for it.
+const GENERATOR_FRAME: u64 = 56;
+const GENERATOR_SOURCE: u64 = 152;
+const GENERATOR_PLACEHOLDER: u64 = 184;
+
+#[repr(C)]
+pub struct Chain {
+    /// The next frame, or 0.
+    frame: u64,
+    /// The generator whose frame was added last.
+    generator: u64,
+    /// While the generators that yield from that one are added: the outermost of them, and how far the search for the next
+    /// has got. Otherwise `cursor` is 0.
+    outermost: u64,
+    cursor: u64,
+}
+
+/// Fails if the thread does not run PHP.
+#[inline(always)]
+pub fn find_innermost(workspace: &mut Workspace) -> Option<()> {
+    // The process has only one chain, which says nothing about a thread that some extension has started.
+    (workspace.weave.has_evaluator() || Task::current().tid() == Task::current().pid()).then_some(())?;
+    let super::State { layout, interpreter, .. } = &workspace.states.php;
+    let frame = workspace.read(layout.innermost.wrapping_add(interpreter.bias)).unwrap_or(u64::MAX);
+    (workspace.states.php.chain.frame, workspace.states.php.chain.cursor) = (frame, 0);
+    workspace.window.clear();
+    Some(())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn collect_php_frame(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else {
+        return chain::BROKEN;
+    };
+    collect(scratch, workspace).unwrap_or(chain::BROKEN)
+}
+
+#[inline(always)]
+fn collect(scratch: &Scratch, workspace: &mut Workspace) -> Option<u64> {
+    let (mut address, cursor) = (workspace.states.php.chain.frame, workspace.states.php.chain.cursor);
+    if address == 0 && cursor == 0 {
+        return Some(chain::ENDED);
+    }
+    workspace.spend(1)?;
+    // Generators that `yield from` the running one are not in the chain. Their links lead inwards, from the outermost.
+    let is_delegating = cursor != 0;
+    if is_delegating {
+        let source = workspace.read(cursor.wrapping_add(GENERATOR_SOURCE)).filter(|&source| source != 0)?;
+        let chain = &mut workspace.states.php.chain;
+        if source != chain.generator {
+            chain.cursor = source;
+            return Some(chain::GOES_ON);
+        }
+        (chain.generator, chain.cursor) = (cursor, if cursor == chain.outermost { 0 } else { chain.outermost });
+        address = workspace.read(cursor.wrapping_add(GENERATOR_FRAME))?;
+    }
+    workspace.window.bring(address, FRAME_BYTES)?;
+    let (window, chain) = (&workspace.window, &mut workspace.states.php.chain);
+    let member = |offset: u64| window.word_with(address.wrapping_add(offset));
+    let (function, call_info) = (member(FUNCTION), member(CALL_INFO));
+    if !is_delegating {
+        chain.frame = member(PREVIOUS);
+        if function == 0 {
+            let generator = member(THIS);
+            (generator.wrapping_add(GENERATOR_PLACEHOLDER) == address).then_some(())?;
+            (chain.outermost, chain.cursor) = (generator, generator);
+            return Some(chain::GOES_ON);
+        }
+        chain.generator = member(RETURN_VALUE);
+    }
+    // The innermost frame's instruction is in a register, and what the frame has may be long out of date.
+    let opline = if workspace.weave.is_empty() { 0 } else { member(OPLINE) };
+    let (key, is_top_level) = (hash::of_pair(function, opline), call_info & CALL_CODE != 0);
+    let met = match workspace.states.php.recent.get(key) {
+        Some(met) => met,
+        None => {
+            function::identify_php_function(workspace, function, opline, is_top_level.into(), key);
+            workspace.states.php.recent.get(key)?
+        }
+    };
+    match met.id {
+        INVALID => None,
+        // The other such function takes the place of a missing constructor, and calls nothing.
+        HIDDEN => Some(if workspace.weave.is_empty() { chain::GOES_ON } else { chain::ENDED_IN_FIBER }),
+        id => {
+            let ends_group = !is_delegating && call_info & CALL_TOP != 0 && met.detail & IS_USER != 0;
+            workspace.weave.add(scratch, Frame::new(PHP, ObjectId(id), u64::from(met.detail as u32)), ends_group)
+        }
+    }
+}

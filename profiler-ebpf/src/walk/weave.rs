@@ -1,0 +1,267 @@
+//! Putting an interpreter's frames among the native ones, where nothing in its memory says which native frame runs them.
+//!
+//! The interpreter's frames come in *groups*, and each native frame of its evaluator runs one. So the native walk is made
+//! first. In its last turn the step [adds](Weave::add) its frames, and the two stacks are then merged by counting.
+//!
+//! A group is linked just before its evaluator is called, and unlinked just before that returns. So there may be one group
+//! or one evaluator too many, and it is then the innermost.
+
+use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
+use profiler_common::records::stack;
+use profiler_common::runtimes::{Evaluator, FrameKind, Layout};
+
+use super::scratch::Scratch;
+use super::workspace::{STEP_GROUPS, Workspace};
+use super::{AGAIN, STOP, runtime};
+use crate::kernel::sys::{self, Loop};
+use crate::tables::maps::Map;
+
+/// A deeper native stack is left as it is, since the copy of it would leave little room for the interpreter's frames.
+const MOST_NATIVE: u64 = USER_FRAMES as u64 * 3 / 4;
+/// In the position of a group's outermost frame, until that is pushed.
+const ENDS_GROUP: u64 = 1 << 55;
+
+/// A copy of the native frames, followed by the interpreter's. Both begin with the innermost.
+type Frames = [Frame; USER_FRAMES];
+
+/// Frames that one turn collects.
+const COLLECTED_PER_TURN: u64 = 16;
+
+/// What a step says when it has looked at one more frame of its chain.
+pub mod chain {
+    pub const GOES_ON: u64 = 0;
+    pub const ENDED: u64 = 1;
+    /// At the first frame of a fiber, whose native stack has no proper root.
+    pub const ENDED_IN_FIBER: u64 = 2;
+    pub const BROKEN: u64 = 3;
+}
+
+/// The file of an interpreter in the current process.
+#[repr(C)]
+pub struct Interpreter {
+    file: ObjectId,
+    /// What turns a position in that file into an address.
+    pub bias: u64,
+}
+
+impl Interpreter {
+    /// Is for the runtime's first turn, and gives the file's layout.
+    #[inline(always)]
+    pub fn find(&mut self, scratch: &mut Scratch, process: u64, kind: FrameKind) -> Option<&'static mut Layout> {
+        scratch.turns.done_with_file(kind);
+        self.file = ObjectId::NONE;
+        let (file, bias) = runtime::find_interpreter(scratch, process, kind)?;
+        runtime::layout(file).inspect(|_| (self.file, self.bias) = (file, bias))
+    }
+
+    #[inline(always)]
+    pub fn is_found(&self) -> bool {
+        self.file != ObjectId::NONE
+    }
+
+    /// Takes the weave for this interpreter, and says whether it had not done so yet.
+    #[inline(always)]
+    pub fn begin_weave(&self, evaluator: &Evaluator, weave: &mut Weave) -> bool {
+        let is_new = weave.file != self.file;
+        if is_new {
+            weave.file = self.file;
+            sys::assign(&mut weave.evaluator, evaluator);
+        }
+        is_new
+    }
+}
+
+#[repr(C)]
+pub struct Weave {
+    /// The interpreter's file, and the evaluator in it.
+    pub file: ObjectId,
+    evaluator: Evaluator,
+    /// 1 once all frames have been added.
+    is_planned: u64,
+    /// Where the native frames end in [`Frames`], and where the interpreter's do.
+    natives: u64,
+    end: u64,
+    evaluators: u64,
+    groups: u64,
+    /// The next frame of each kind to push.
+    next_native: u64,
+    next_managed: u64,
+    /// 1 if the next evaluator is to get no more frames.
+    is_served: u64,
+    /// 1 once a frame marks where the native walk ended.
+    has_gap: u64,
+}
+
+#[inline(always)]
+fn at(frames: &mut Frames, index: u64) -> &mut Frame {
+    &mut frames[sys::opaque(index) as usize % USER_FRAMES]
+}
+
+impl Weave {
+    #[inline(always)]
+    fn is_evaluator(&self, frame: Frame) -> bool {
+        frame.object == self.file && self.evaluator.holds(frame.position())
+    }
+
+    /// Whether the native walk has met the evaluator.
+    #[inline(always)]
+    pub fn has_evaluator(&self) -> bool {
+        self.evaluators != 0
+    }
+
+    /// Whether no frame has been added yet.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.end == self.natives
+    }
+
+    /// Adds the caller of the frames so far, and gives [`chain::GOES_ON`]. Fails if there is no room.
+    #[inline(always)]
+    pub fn add(&mut self, scratch: &Scratch, frame: Frame, ends_group: bool) -> Option<u64> {
+        (self.end < USER_FRAMES as u64).then_some(())?;
+        *at(frames(scratch)?, self.end) = frame.advanced_by(if ends_group { ENDS_GROUP } else { 0 });
+        (self.end, self.groups) = (self.end + 1, self.groups + u64::from(ends_group));
+        Some(chain::GOES_ON)
+    }
+
+    /// Decides which evaluator gets which group, once the chain has come to this `end`. If either stack is not whole, the
+    /// groups are dealt out from the innermost on.
+    #[inline(always)]
+    fn plan(&mut self, scratch: &mut Scratch, frames: &mut Frames, end: u64) {
+        self.is_planned = 1;
+        if !self.is_empty() && at(frames, self.end - 1).position() & ENDS_GROUP == 0 {
+            let outermost = at(frames, self.end - 1);
+            (*outermost, self.groups) = (outermost.advanced_by(ENDS_GROUP), self.groups + 1);
+        }
+        if end == chain::ENDED_IN_FIBER && self.has_evaluator() {
+            scratch.stack.header.detail |= stack::WHOLE;
+        }
+        let is_whole = end != chain::BROKEN && scratch.stack.header.detail & stack::WHOLE != 0;
+        let is_one_frame = at(frames, self.natives).position() & ENDS_GROUP != 0;
+        match self.groups.wrapping_sub(self.evaluators) as i64 {
+            0 if is_whole => {}
+            -1 if is_whole => self.is_served = 1,
+            1 if is_whole && is_one_frame => self.next_managed += 1,
+            _ => scratch.turns.is_broken = 1,
+        }
+        if self.natives != 0 {
+            scratch.empty();
+        }
+    }
+}
+
+#[inline(always)]
+fn frames(scratch: &Scratch) -> Option<&'static mut Frames> {
+    STEP_GROUPS.at(scratch.slot as u32)
+}
+
+struct Weaving<'a> {
+    scratch: &'a mut Scratch,
+    weave: &'a mut Weave,
+    frames: &'a mut Frames,
+}
+
+impl<'a> Weaving<'a> {
+    /// # Safety
+    ///
+    /// Each is a map value or null.
+    #[inline(always)]
+    unsafe fn of(scratch: *mut Scratch, workspace: *mut Workspace) -> Option<Self> {
+        // SAFETY: the caller has said so.
+        let (scratch, workspace) = unsafe { (scratch.as_mut()?, workspace.as_mut()?) };
+        Some(Self { frames: frames(scratch)?, scratch, weave: &mut workspace.weave })
+    }
+}
+
+/// Copies the native frames, and counts the evaluators among them.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn copy_native_frames(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let Some(weaving) = (unsafe { Weaving::of(scratch, workspace) }) else { return 0 };
+    let depth = sys::load(&weaving.scratch.depth);
+    let count = if weaving.scratch.parts == 0 && depth <= MOST_NATIVE { depth } else { 0 };
+    let Weave { natives, end, evaluators, groups, next_native, next_managed, is_served, has_gap, is_planned, .. } =
+        weaving.weave;
+    (*natives, *end, *next_managed) = (count, count, count);
+    for word in [evaluators, groups, next_native, is_served, has_gap, is_planned] {
+        sys::store(word, 0);
+    }
+    CopyNative(weaving).repeat(count as u32);
+    0
+}
+
+struct CopyNative<'a>(Weaving<'a>);
+
+impl Loop for CopyNative<'_> {
+    #[inline(always)]
+    fn round(&mut self, index: u32) -> bool {
+        let Weaving { scratch, weave, frames } = &mut self.0;
+        let frame = *at(&mut scratch.stack.body, index.into());
+        *at(frames, index.into()) = frame;
+        weave.evaluators += u64::from(weave.is_evaluator(frame));
+        true
+    }
+}
+
+/// Is a last turn, once the native frames have been copied. `collect` looks at one frame, and gives a value of [`chain`].
+#[inline(always)]
+pub fn take_turn(
+    scratch: &mut Scratch,
+    workspace: &mut Workspace,
+    mut collect: impl FnMut(&mut Scratch, &mut Workspace) -> u64,
+) -> u64 {
+    if sys::load(&workspace.weave.is_planned) == 0 {
+        let mut outcomes = (0..sys::opaque(COLLECTED_PER_TURN)).map(|_| collect(scratch, workspace));
+        let Some(end) = outcomes.find(|&outcome| outcome != chain::GOES_ON) else { return AGAIN };
+        plan_weave(scratch, workspace, end);
+    }
+    push_woven(scratch, workspace)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn plan_weave(scratch: *mut Scratch, workspace: *mut Workspace, end: u64) -> u64 {
+    // SAFETY: each is a map value or null.
+    if let Some(Weaving { scratch, weave, frames }) = unsafe { Weaving::of(scratch, workspace) } {
+        weave.plan(scratch, frames, end);
+    }
+    0
+}
+
+/// Pushes both kinds of frame as planned. Gives [`AGAIN`] while the stack is too full for the rest, and then [`STOP`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn push_woven(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let Some(mut weaving) = (unsafe { Weaving::of(scratch, workspace) }) else { return STOP };
+    weaving.repeat(USER_FRAMES as u32);
+    let Weave { natives, end, next_native, next_managed, .. } = *weaving.weave;
+    if next_native < natives || next_managed < end { AGAIN } else { STOP }
+}
+
+impl Loop for Weaving<'_> {
+    #[inline(always)]
+    fn round(&mut self, _: u32) -> bool {
+        let Self { scratch, weave, frames } = self;
+        let (has_native, has_managed) = (weave.next_native < weave.natives, weave.next_managed < weave.end);
+        if scratch.is_full() || !(has_native || has_managed) {
+            return false;
+        }
+        let mut frame = *at(frames, weave.next_native);
+        if has_native && !(weave.is_evaluator(frame) && has_managed && weave.is_served == 0) {
+            weave.is_served &= u64::from(!weave.is_evaluator(frame));
+            weave.next_native += 1;
+        } else if !has_native && core::mem::replace(&mut weave.has_gap, 1) == 0 {
+            // The native frames between those so far and the rest of the interpreter's are not known.
+            frame = Frame::new(FrameKind::GENERATED, ObjectId::NONE, 0);
+        } else {
+            frame = *at(frames, weave.next_managed);
+            let mark = frame.position() & ENDS_GROUP;
+            frame = frame.advanced_by(mark.wrapping_neg());
+            (weave.next_managed, weave.is_served) = (weave.next_managed + 1, u64::from(mark != 0));
+        }
+        scratch.push(frame);
+        true
+    }
+}
