@@ -1,4 +1,4 @@
-//! What Python and Java stacks cost: for each frame, and on real services.
+//! What the runtimes' stacks cost: for each frame, and on real services.
 
 use std::fs;
 use std::path::Path;
@@ -46,14 +46,30 @@ fn native(folder: &Path, is_recursive: bool) -> Chain {
 
 fn version(runtime: &Runtime) -> String {
     let said = Run::ok(Command::new(&runtime.program).arg("--version")).stdout;
-    said.split_whitespace().take(2).collect::<Vec<_>>().join(" ")
+    let threading = if runtime.program.to_string_lossy().contains("freethreading") { ", free-threaded" } else { "" };
+    said.split_whitespace().take(2).collect::<Vec<_>>().join(" ") + threading
 }
 
-fn python(folder: &Path, is_recursive: bool, runtime: &Runtime) -> Chain {
-    let (chain, last) = functions(is_recursive, |own, next| format!("def f{own}(n): f{next}(n - 1) if n else f0(n)\n"));
-    let script = folder.join(format!("chain{last}.py"));
-    fs::write(&script, format!("import sys\ndef f0(n):\n while 1: pass\n{chain}f{last}(int(sys.argv[1]) - 1)"))
-        .unwrap();
+fn script(folder: &Path, is_recursive: bool, runtime: &Runtime) -> Chain {
+    let [start, function, call] = match runtime.kind {
+        "python" => [
+            "import sys\ndef f0(n):\n while 1: pass\n",
+            "def OWN(n): NEXT(n - 1) if n else f0(n)\n",
+            "OWN(int(sys.argv[1]) - 1)",
+        ],
+        "ruby" => {
+            ["def f0(n) = (nil while true)\n", "def OWN(n) = n > 0 ? NEXT(n - 1) : f0(n)\n", "OWN(ARGV[0].to_i - 1)"]
+        }
+        _ => [
+            "<?php function f0($n) { while (true); }\n",
+            "function OWN($n) { $n ? NEXT($n - 1) : f0($n); }\n",
+            "OWN($argv[1] - 1);",
+        ],
+    };
+    let fill = |text: &str, own, next| text.replace("OWN", &format!("f{own}")).replace("NEXT", &format!("f{next}"));
+    let (chain, last) = functions(is_recursive, |own, next| fill(function, own, next));
+    let script = folder.join(format!("chain{last}.{}", runtime.kind));
+    fs::write(&script, format!("{start}{chain}{}", fill(call, last, 0))).unwrap();
     Chain { title: version(runtime), words: [&runtime.program, &script].map(|path| path.display().to_string()).into() }
 }
 
@@ -91,7 +107,8 @@ pub fn time_per_frame() {
     let (_timing, folder) = (time_programs(), tempfile::tempdir().unwrap());
     let chains = [false, true].map(|is_recursive| {
         let mut chains = vec![native(folder.path(), is_recursive)];
-        chains.extend(each("python").map(|runtime| python(folder.path(), is_recursive, &runtime)));
+        let interpreters = each("python").chain([debians("ruby"), debians("php")]);
+        chains.extend(interpreters.map(|runtime| script(folder.path(), is_recursive, &runtime)));
         let ways =
             [("-XX:+Inline", "compiled"), ("-XX:-Inline", "compiled with no inlining"), ("-Xint", "interpreted")];
         chains.extend(ways.map(|(flag, title)| java(folder.path(), is_recursive, flag, title)));
@@ -121,10 +138,11 @@ pub fn services() {
     table(
         "Service | Samples | Frames in a stack | Stacks seen before | Bytes a sample | eBPF µs a sample | CPU, s | Peak MB | py-spy's CPU, s",
     );
-    for (title, start) in [("Django", Service::django as fn() -> Service), ("Spring Boot", Service::spring)] {
+    let starts = [Service::django, Service::spring, Service::rails, Service::symfony];
+    for (title, start) in ["Django", "Spring Boot", "Rails", "Symfony"].into_iter().zip(starts) {
         let service = start();
         let _load = service.load();
-        sleep(Duration::from_secs(if title == "Django" { 2 } else { 30 }));
+        sleep(Duration::from_secs(if title == "Spring Boot" { 30 } else { 2 }));
         let (folder, name) = (service.folder.path(), &service.container.name);
         let record =
             format!("exec $PROFILER_BIN record -v --duration {SECONDS}s --container {name} -o ours.json 2>log");

@@ -78,7 +78,7 @@ pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
     let python_and_java = "libc6 libexpat1 libffi8 libgcc-s1 libpython3.11-minimal libpython3.11-stdlib libssl3 libstdc++6 \
                            openjdk-17-jre-headless python3.11-minimal zlib1g";
     let ruby_and_php = "libargon2-1 libcrypt1 libgmp10 libicu72 liblzma5 libpcre2-8-0 libruby3.1 libsodium23 libxml2 \
-                        php8.2-cli php8.2-opcache ruby3.1";
+                        php8.2-cli php8.2-opcache ruby3.1 tzdata";
     for (name, packages) in [("runtimes", python_and_java), ("ruby-and-php", ruby_and_php)] {
         let packages = Vec::from_iter(packages.split(' ').map(String::from));
         image.add_tree(&debian::unpacked(&format!("{name}-{}", arch.name()), arch, &packages)?)?;

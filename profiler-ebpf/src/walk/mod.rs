@@ -155,6 +155,10 @@ impl Loop for Steps<'_> {
 extern "C" fn make_room(scratch: *mut Scratch) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(scratch) = (unsafe { scratch.as_mut() }) else { return STOP };
+    if scratch.turns.will_weave() && !scratch.turns.has_ended() {
+        scratch.depth -= 1;
+        return end_of_native_walk(scratch);
+    }
     if publish::make_room(scratch) {
         return GO_ON;
     }

@@ -17,7 +17,9 @@ use crate::kernel::sys;
 pub const BY_MAPPING: FrameKind = FrameKind::KERNEL;
 
 /// The runtimes that get a last turn after a walk that was lost, even if it never met their code.
-const WITH_OWN_STACK: u64 = FrameKind::PYTHON.bit() | FrameKind::PHP.bit() | FrameKind::RUBY.bit();
+const WITH_OWN_STACK: u64 = FrameKind::PYTHON.bit() | WOVEN;
+/// Those that put all of their frames in place then.
+const WOVEN: u64 = FrameKind::PHP.bit() | FrameKind::RUBY.bit();
 
 #[repr(C)]
 pub struct Turns {
@@ -76,6 +78,12 @@ impl Turns {
     #[inline(always)]
     pub fn has_met_runtime(&self) -> bool {
         self.begun != 0
+    }
+
+    /// Whether a runtime needs the native frames to stay in the stack until its last turn.
+    #[inline(always)]
+    pub fn will_weave(&self) -> bool {
+        self.begun & !self.finished & WOVEN != 0
     }
 
     /// The frames in the runtime's file are native frames like any other from here on.

@@ -16,8 +16,9 @@ use super::{AGAIN, STOP, runtime};
 use crate::kernel::sys::{self, Loop};
 use crate::tables::maps::Map;
 
-/// A deeper native stack is left as it is, since the copy of it would leave little room for the interpreter's frames.
+/// A deeper native stack would leave little room for the interpreter's frames, so only its innermost frames are kept.
 const MOST_NATIVE: u64 = USER_FRAMES as u64 * 3 / 4;
+const KEPT_NATIVE: u64 = USER_FRAMES as u64 / 4;
 /// In the position of a group's outermost frame, until that is pushed.
 const ENDS_GROUP: u64 = 1 << 55;
 
@@ -144,9 +145,7 @@ impl Weave {
             1 if is_whole && is_one_frame => self.next_managed += 1,
             _ => scratch.turns.is_broken = 1,
         }
-        if self.natives != 0 {
-            scratch.empty();
-        }
+        scratch.empty();
     }
 }
 
@@ -180,7 +179,11 @@ pub extern "C" fn copy_native_frames(scratch: *mut Scratch, workspace: *mut Work
     // SAFETY: each is a map value or null.
     let Some(weaving) = (unsafe { Weaving::of(scratch, workspace) }) else { return 0 };
     let depth = sys::load(&weaving.scratch.depth);
-    let count = if weaving.scratch.parts == 0 && depth <= MOST_NATIVE { depth } else { 0 };
+    let count = if depth <= MOST_NATIVE { depth } else { KEPT_NATIVE };
+    if count != depth {
+        weaving.scratch.stack.header.detail &= !stack::WHOLE;
+        weaving.scratch.turns.is_broken = 1;
+    }
     let Weave { natives, end, evaluators, groups, next_native, next_managed, is_served, has_gap, is_planned, .. } =
         weaving.weave;
     (*natives, *end, *next_managed) = (count, count, count);

@@ -51,7 +51,13 @@ fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
         [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
     {
         let live = Live::start([args, &["-G", cgroup.path()]].concat());
-        profiler_tests::wait_until("all have joined", || live.stderr().matches("has joined").count() == KINDS.len());
+        for count in 1..=KINDS.len() {
+            profiler_tests::wait_until("one more has joined", || {
+                let log = live.stderr();
+                assert!(!log.contains("native frames"), "{log}");
+                log.matches("has joined").count() >= count
+            });
+        }
         let log = live.stderr();
         let mut loads: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
         for (steps, rest) in

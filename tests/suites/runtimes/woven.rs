@@ -29,6 +29,20 @@ fn a_function_that_is_just_being_called_from_c_shifts_no_other() {
 }
 
 #[test]
+fn a_stack_that_is_too_deep_keeps_its_innermost_frames() {
+    for runtime in each_of_two() {
+        let profile = runtime.record("deep_through_c", 0.5);
+        let innermost = ["descend_through_c", "descend_through_c", "split", "Cart.checkout", "Cart.spin"];
+        profile.assert_share(0.8, |stack| runtime.passes(stack, &innermost));
+        let is_marked_outside = |stack: &Stack| {
+            let mut inner = stack.frames.iter().rev().take(200);
+            stack.has("[truncated]") && inner.all(|&frame| frame != "[unknown]")
+        };
+        profile.assert_among(|stack| runtime.passes(stack, &innermost), 0.99, is_marked_outside);
+    }
+}
+
+#[test]
 fn a_fiber_has_a_whole_stack_of_its_own() {
     for runtime in each_of_two() {
         let profile = runtime.record("fibers", 0.5);

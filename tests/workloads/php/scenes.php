@@ -132,6 +132,16 @@ function deep(): void
     descend(500);
 }
 
+function descend_through_c(int $depth): void
+{
+    $depth > 1 ? array_map('descend_through_c', [$depth - 1]) : split();
+}
+
+function deep_through_c(): void
+{
+    descend_through_c(600);
+}
+
 function größe(): int
 {
     return 合計();
@@ -180,6 +190,10 @@ function corrupt(): void
     victim();
 }
 
+// A stack that is taken while the compiler runs is truncated, so that does its work first.
+if (ini_get('opcache.enable_cli')) {
+    $argv[1]();
+}
 echo "ready\n";
 fgets(STDIN);
 $argv[1]();

@@ -21,7 +21,7 @@ end
 
 def compare = Cart.spin(2000) % 2
 
-def sort_numbers = (1..16).to_a.sort { compare }
+def sort_numbers = (1..16).to_a.sort { |_left, _right| compare }
 
 def callback = repeat { sort_numbers }
 
@@ -73,6 +73,10 @@ def descend(depth) = depth > 1 ? descend(depth - 1) : split
 
 def deep = descend(500)
 
+def descend_through_c(depth) = depth > 1 ? 1.upto(1) { descend_through_c(depth - 1) } : split
+
+def deep_through_c = descend_through_c(600)
+
 def größe = 合計
 
 def 合計 = 𠮷野家
@@ -94,6 +98,8 @@ def victim = spoil
 
 def corrupt = victim
 
+# A stack that is taken while the compiler runs is truncated, so that does its work first.
+send(ARGV[0]) if defined?(RubyVM::YJIT) && RubyVM::YJIT.enabled?
 $stdout.sync = true
 puts 'ready'
 $stdin.gets

@@ -77,7 +77,9 @@ fn identify(workspace: &mut Workspace) -> Option<u64> {
     if function.definition != 0 {
         buffer.fill(function.definition, u64::from(DEFINITION_SERIAL) + 8)?;
         (function.name, function.method_iseq) = (buffer.u64(DEFINITION_NAME), buffer.u64(DEFINITION_ISEQ));
-        let key = Key::new(*process, buffer.u64(DEFINITION_SERIAL) << 2 | function.kind).guarded_by(function.pc);
+        let key = Key::new(*process, buffer.u64(DEFINITION_SERIAL) << 2 | function.kind);
+        // Two classes can share a definition, as with `module_function`.
+        let key = key.guarded_by(function.pc).guarded_by(function.owner);
         function.key = key;
         if let Some(id) = key.get().filter(|&id| is_known(ObjectId(id)))
             && let Some(line) = if function.pc == 0 { Some(0) } else { key.guarded_by(0).get() }

@@ -1,8 +1,8 @@
 <?php
 
 /**
- * A Symfony site with one page, which sorts some items and fills in a template. With a `peer` in the query, Excimer samples
- * the request, and its stacks are added to `/out/peer`.
+ * A Symfony site with one page, which sorts some items and fills in a template. With a `peer` in the query,
+ * Excimer samples the request, and its stacks are added to `/out/peer`.
  */
 
 namespace Shop;
