@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -77,9 +78,10 @@ impl Files {
             (mpsc::sync_channel(MOST_FILES), mpsc::sync_channel(MOST_FILES));
         let (note, notes) = mpsc::sync_channel(8);
         let vdso = Arc::<Code>::default();
-        let opener = Opener::new(identifier, known, runtimes, builds, note.clone());
+        let is_building = Arc::<AtomicBool>::default();
+        let opener = Opener::new(identifier, known, runtimes, builds, is_building.clone(), note.clone());
         let own_vdso = vdso.clone();
-        spawn("unwind-tables", move || build_tables(store, &build_queue, &note))?;
+        spawn("unwind-tables", move || build_tables(store, &build_queue, &is_building, &note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
         Ok(Self { jobs, notes, vdso })
     }
@@ -115,7 +117,12 @@ impl Pending {
     }
 }
 
-fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
+fn build_tables(
+    mut store: Option<Store>,
+    queue: &Receiver<Build>,
+    is_building: &AtomicBool,
+    note: &SyncSender<String>,
+) {
     store.iter_mut().for_each(Store::prepare);
     loop {
         let build = match queue.recv_timeout(store.as_mut().map_or(Duration::MAX, Store::end_idle_worker)) {
@@ -124,6 +131,7 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
             Err(RecvTimeoutError::Disconnected) => return,
         };
         let note = |text| _ = note.try_send(text);
+        is_building.store(true, Relaxed);
         match (build, &mut store) {
             (Build::Table(id, binary), Some(store)) => {
                 let binary = binary.upgrade();
@@ -134,5 +142,6 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
             (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
             _ => {}
         }
+        is_building.store(false, Relaxed);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Weak};
@@ -31,6 +32,7 @@ pub struct Opener {
     known: KnownSet,
     runtimes: Chosen,
     builds: SyncSender<Build>,
+    is_building: Arc<AtomicBool>,
     note: SyncSender<String>,
     /// By the kernel side's id.
     files: HashMap<ObjectId, Weak<Binary>>,
@@ -49,10 +51,11 @@ impl Opener {
         known: KnownSet,
         runtimes: Chosen,
         builds: SyncSender<Build>,
+        is_building: Arc<AtomicBool>,
         note: SyncSender<String>,
     ) -> Self {
         let (files, roots, scanned, kept, rescans, sources) = Default::default();
-        Self { identifier, known, runtimes, builds, note, files, roots, scanned, kept, rescans, sources }
+        Self { identifier, known, runtimes, builds, is_building, note, files, roots, scanned, kept, rescans, sources }
     }
 
     pub fn run(mut self, vdso: &Code, jobs: &Receiver<Job>) {
@@ -71,7 +74,9 @@ impl Opener {
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            if self.kept.first().is_some_and(|(since, _)| since.elapsed() > KEPT_FOR) {
+            // While tables are being built, a file may still be waiting for its own.
+            let most = if self.is_building.load(Relaxed) { 6 * KEPT_FOR } else { KEPT_FOR };
+            if self.kept.first().is_some_and(|(since, _)| since.elapsed() > most) {
                 self.kept.retain(|(since, _)| since.elapsed() < KEPT_FOR / 2);
                 self.scanned.clear();
                 self.files.retain(|_, binary| binary.strong_count() > 0);
@@ -196,7 +201,7 @@ impl Opener {
 
     /// Gets ready for all that a process maps. Says whether that process needs a layout of its own.
     fn scan(&mut self, pid: u32) -> bool {
-        let (mut root, mut library) = (None, None);
+        let (mut root, mut library, mut largest) = (None, None, 0);
         for mapping in process::code_mappings(pid).into_iter().take(1024) {
             let is_own_program =
                 pid == std::process::id() && std::env::current_exe().is_ok_and(|own| own == mapping.path);
@@ -210,7 +215,10 @@ impl Opener {
                 self.scanned.extend(adopted.map(|(id, _)| (mapping.inode.clone(), id)));
             }
             let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
-            if self.runtimes.iter().any(|runtime| runtime.generates_code(&name)) {
+            // A small program that only starts the runtime's library may have such a name too.
+            let len = mapping.addresses.end - mapping.addresses.start;
+            if len > largest && self.runtimes.iter().any(|runtime| runtime.generates_code(&name)) {
+                largest = len;
                 library = self.scanned.get(&mapping.inode).map(|&file| Loaded { file, bias: mapping.bias() });
             }
         }
