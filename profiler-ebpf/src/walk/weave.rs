@@ -4,7 +4,7 @@
 //! first. In its last turn the step [adds](Weave::add) its frames, and the two stacks are then merged by counting.
 //!
 //! A group is linked just before its evaluator is called, and unlinked just before that returns. So there may be one group
-//! or one evaluator too many, and it is then the innermost.
+//! or one evaluator too many, which is taken to be the innermost.
 
 use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
 use profiler_common::records::stack;
@@ -84,6 +84,8 @@ pub struct Weave {
     end: u64,
     evaluators: u64,
     groups: u64,
+    /// The index of the frame that ended a group last.
+    last_end: u64,
     /// The next frame of each kind to push.
     next_native: u64,
     next_managed: u64,
@@ -121,6 +123,7 @@ impl Weave {
     pub fn add(&mut self, scratch: &Scratch, frame: Frame, ends_group: bool) -> Option<u64> {
         (self.end < USER_FRAMES as u64).then_some(())?;
         *at(frames(scratch)?, self.end) = frame.advanced_by(if ends_group { ENDS_GROUP } else { 0 });
+        self.last_end = if ends_group { self.end } else { self.last_end };
         (self.end, self.groups) = (self.end + 1, self.groups + u64::from(ends_group));
         Some(chain::GOES_ON)
     }
@@ -131,6 +134,12 @@ impl Weave {
     fn plan(&mut self, scratch: &mut Scratch, frames: &mut Frames, end: u64) {
         self.is_planned = 1;
         if !self.is_empty() && at(frames, self.end - 1).position() & ENDS_GROUP == 0 {
+            // A whole chain can begin with functions in C, as that of an enumerator does. They have no evaluator, and
+            // join the group that they call.
+            if end != chain::BROKEN && self.groups != 0 {
+                let last = at(frames, self.last_end);
+                (*last, self.groups) = (last.advanced_by(ENDS_GROUP.wrapping_neg()), self.groups - 1);
+            }
             let outermost = at(frames, self.end - 1);
             (*outermost, self.groups) = (outermost.advanced_by(ENDS_GROUP), self.groups + 1);
         }

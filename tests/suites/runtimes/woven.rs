@@ -62,6 +62,22 @@ fn compiled_code_has_the_same_stacks() {
 }
 
 #[test]
+fn a_ruby_stack_can_begin_with_a_method_in_c() {
+    for ruby in each("ruby") {
+        assert_plays(&ruby, &ruby.record("enumerated", 0.4), &["produce", "Cart.spin"]);
+    }
+}
+
+#[test]
+fn a_ruby_method_whose_class_has_no_name_has_only_its_own() {
+    for ruby in each("ruby") {
+        let profile = ruby.record("anonymous", 0.3);
+        assert_plays(&ruby, &profile, &["anonymous", "Cart.spin"]);
+        profile.assert_share(0.7, |stack| stack.passes(&["own (ruby/scenes.rb)", "nameless (ruby/scenes.rb)"]));
+    }
+}
+
+#[test]
 fn a_php_generator_has_those_that_yield_from_it() {
     for php in each("php") {
         let functions = ["suspended", "iterator_to_array", "forward", "relay", "produce", "Cart.spin"];

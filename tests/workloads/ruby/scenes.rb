@@ -39,6 +39,22 @@ def fibers
   repeat { fiber.resume }
 end
 
+def produce
+  yield Cart.spin(2000) while Fiber.current.alive?
+end
+
+# The first frame of an enumerator's fiber is that of a method in C.
+def enumerated
+  numbers = to_enum(:produce).each_entry
+  repeat { numbers.next }
+end
+
+def anonymous
+  worker = Class.new { def nameless = Cart.spin(2000) }.new
+  def worker.own = nameless
+  repeat { worker.own }
+end
+
 def deflate_without_the_lock
   data = Random.new(1).bytes(1 << 20)
   repeat { Zlib.deflate(data) }

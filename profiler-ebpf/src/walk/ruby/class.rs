@@ -37,27 +37,34 @@ mod member {
 }
 
 /// Instance variables of a class that are looked at.
-const MOST_VARIABLES: u32 = 128;
+const MOST_VARIABLES: u32 = 512;
 
-/// Gives 0 if the object is no class or module, or lacks that member.
+/// Gives 0 if the object is no class or module, or lacks that member; or [`UNREADABLE`].
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn ruby_class_member(workspace: *mut Workspace, class: u64, member: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
-    let Some(flags) = read_class(workspace, class) else { return 0 };
+    let Some(flags) = read_object(workspace, class) else { return if class == 0 { 0 } else { UNREADABLE } };
+    if !matches!(flags & TYPE, CLASS | MODULE) {
+        return 0;
+    }
     let layout = &workspace.states.ruby.layout;
     let value = if layout.classes == classes::IN_MEMBERS {
         let offset = if member == member::NAME { layout.class_name } else { layout.class_attached };
         workspace.read(class + u64::from(offset))
     } else {
-        begin_variables(workspace, flags, member).map(|()| {
+        begin_variables(workspace, flags, member).and_then(|()| {
             EachVariable(workspace).repeat(MOST_VARIABLES);
-            workspace.states.ruby.variables.found
+            Some(workspace.states.ruby.variables.found).filter(|&found| found != SEARCHING)
         })
     };
-    value.filter(|&value| value > UNREADABLE && value.is_multiple_of(8)).unwrap_or(0)
+    // Any other value is `nil`, or some other that is no object.
+    value.map_or(UNREADABLE, |value| if value > UNREADABLE && value.is_multiple_of(8) { value } else { 0 })
 }
+
+/// In place of the variable's value: it has not been found, but not all variables have been seen either.
+const SEARCHING: u64 = u64::MAX;
 
 /// The search for one instance variable of a class.
 #[repr(C)]
@@ -76,15 +83,19 @@ pub struct Variables {
 fn begin_variables(workspace: &mut Workspace, flags: u64, wanted: u64) -> Option<()> {
     let (layout, bias) = (&workspace.states.ruby.layout, workspace.states.ruby.interpreter.bias);
     let (list, next, limit_or_values) = if layout.classes == classes::IN_TABLE {
-        let table = workspace.read(workspace.buffer.u64(24).wrapping_add(8))?;
-        workspace.buffer.fill(table, 56)?;
-        (workspace.buffer.u64(48), workspace.buffer.u64(32), workspace.buffer.u64(40))
+        match workspace.read(workspace.buffer.u64(24).wrapping_add(8))? {
+            0 => (0, 0, 0),
+            table => {
+                workspace.buffer.fill(table, 56)?;
+                (workspace.buffer.u64(48), workspace.buffer.u64(32), workspace.buffer.u64(40))
+            }
+        }
     } else {
         let (values, shapes) = (workspace.buffer.u64(32), u64::from(layout.vm_shapes));
         let vm = workspace.read(layout.vm.wrapping_add(bias))?;
         (workspace.read(vm.wrapping_add(shapes))?, flags >> 32, values)
     };
-    workspace.states.ruby.variables = Variables { wanted, list, next, limit_or_values, found: 0 };
+    workspace.states.ruby.variables = Variables { wanted, list, next, limit_or_values, found: SEARCHING };
     Some(())
 }
 
@@ -93,7 +104,7 @@ struct EachVariable<'a>(&'a mut Workspace);
 impl Loop for EachVariable<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
-        look_at_variable(self.0).is_some() && self.0.states.ruby.variables.found == 0
+        look_at_variable(self.0).is_some() && self.0.states.ruby.variables.found == SEARCHING
     }
 }
 
@@ -102,16 +113,20 @@ fn look_at_variable(workspace: &mut Workspace) -> Option<()> {
     workspace.spend(1)?;
     let Workspace { buffer, states, .. } = workspace;
     let variables = &mut states.ruby.variables;
-    let (id, place) = if states.ruby.layout.classes == classes::IN_TABLE {
+    let is_table = states.ruby.layout.classes == classes::IN_TABLE;
+    if variables.next >= if is_table { variables.limit_or_values } else { u32::MAX.into() } {
+        variables.found = 0;
+        return Some(());
+    }
+    let (id, place) = if is_table {
         // An entry has a hash, a key and a value. One that was deleted has a hash of all ones.
         let entry = variables.list.wrapping_add(24 * variables.next);
-        (variables.next < variables.limit_or_values).then(|| buffer.fill(entry, 16))??;
+        buffer.fill(entry, 16)?;
         variables.next += 1;
         (if buffer.u64(0) == u64::MAX { 0 } else { buffer.u64(8) }, entry + 16)
     } else {
         // A shape has the name of the variable that it adds, the number of variables with that, and its parent.
-        (variables.next != u64::from(u32::MAX))
-            .then(|| buffer.fill(variables.list.wrapping_add(32 * variables.next), 32))??;
+        buffer.fill(variables.list.wrapping_add(32 * variables.next), 32)?;
         variables.next = buffer.u32(28);
         (buffer.u64(8), variables.limit_or_values.wrapping_add(8 * buffer.u32(16)).wrapping_sub(8))
     };
@@ -128,7 +143,7 @@ fn has_name(workspace: &mut Workspace, id: u64) -> bool {
     if let Some(wanted) = key.get() {
         return id == wanted;
     }
-    let bytes = name_of_id(workspace, id).and_then(|name| bytes_of(workspace, name));
+    let bytes = workspace.spend(7).and_then(|()| name_of_id(workspace, id)).and_then(|name| bytes_of(workspace, name));
     let start = bytes.filter(|&(_, len)| len >= 8).and_then(|(address, _)| workspace.read(address));
     let is_it = start == Some(workspace.states.ruby.variables.wanted);
     if is_it {

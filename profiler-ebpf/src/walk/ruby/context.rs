@@ -71,7 +71,8 @@ impl Loop for Search<'_> {
     fn round(&mut self, index: u32) -> bool {
         let distance = 8 * (u64::from(index) + 1);
         let distance = if ARCH == Arch::X86_64 { distance.wrapping_neg() } else { distance };
-        let Some(word) = self.workspace.read(self.thread_pointer.wrapping_add(distance)) else { return false };
+        let address = self.thread_pointer.wrapping_add(distance);
+        let Some(word) = self.workspace.spend(2).and_then(|()| self.workspace.read(address)) else { return false };
         take_context(self.workspace, word).map(|()| self.key.set(distance)).is_none()
     }
 }

@@ -28,6 +28,7 @@ const BY_DEFINE_METHOD: u64 = 0x40;
 const HAS_NO_BYTECODE: u64 = 0x80;
 const MAGIC: u64 = 0x7fff_0001;
 const MAGIC_METHOD: u64 = 0x1111_0001;
+const MAGIC_FILE: u64 = 0x4444_0001;
 const MAGIC_C_METHOD: u64 = 0x5555_0001;
 const MAGIC_DUMMY: u64 = 0x7999_0001;
 
@@ -73,6 +74,8 @@ fn collect(scratch: &Scratch, values: &mut Window, workspace: &mut Workspace) ->
         MAGIC_C_METHOD if workspace.states.ruby.may_be_unfinished != 0 => return None,
         MAGIC_C_METHOD => C_METHOD,
         MAGIC_DUMMY => return Some(chain::GOES_ON),
+        // It stands for a C extension that is being loaded, and no evaluator runs it.
+        MAGIC_FILE if pc == 0 => return Some(chain::GOES_ON),
         _ if flags & HAS_NO_BYTECODE != 0 => return Some(chain::GOES_ON),
         magic if magic == MAGIC_METHOD || flags & BY_DEFINE_METHOD != 0 => METHOD,
         _ => OTHER,

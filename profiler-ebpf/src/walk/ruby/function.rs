@@ -135,7 +135,9 @@ extern "C" fn read_ruby_code(workspace: *mut Workspace) -> u64 {
         workspace.states.ruby.function.line = line(workspace, word.saturating_sub(1)).unwrap_or(0);
     }
     let is_of_method = match kind {
-        METHOD => has_instruction || workspace.states.ruby.function.pc == 0,
+        METHOD if has_instruction => true,
+        // It can have the last one's instruction sequence too. A method from `define_method` has none to compare with.
+        METHOD => workspace.states.ruby.function.pc == 0 && iseq == method_iseq,
         // The path of an `eval` is never the same object as that of the method around it.
         _ if has_instruction && definition != 0 => {
             let path = body_of(workspace, method_iseq).and_then(|body| workspace.read(body + u64::from(BODY_PATH)));
