@@ -30,6 +30,8 @@ pub struct Layout {
     pub evaluator: Evaluator,
     /// The position and the length of all of the file's code.
     pub code: [u64; 2],
+    /// The position and the length of its `.rodata`, and the offset of that in the file.
+    pub constants: [u64; 3],
     /// The position of `ruby_global_symbols.ids`, which has the name of each `ID`.
     pub symbols: u64,
     /// For [`classes::IN_SHAPE`], the position of `ruby_current_vm_ptr`, and the offset of `shape_list` in what it points to.

@@ -114,7 +114,11 @@ impl Catalog {
         let (Some(code), bytes) = (self.object(id), description.len()) else { return };
         let runtime = runtimes::of_kind(kind).filter(|_| code.supplement.get().is_none());
         let source = runtime.and_then(|runtime| Some((runtime, runtime.source_of(Description::new(&description))?)));
+        let constants = runtime.and_then(|runtime| runtime.constants_of(Description::new(&description)));
         let _ = code.found.set(Found::Described(description));
+        if let (Some((file, places)), Some(files)) = (constants, &self.files) {
+            files.submit(Job::Constants { code: code.clone(), file, places });
+        }
         if let (Some((runtime, path)), Some(files)) = (source, &self.files) {
             files.submit(Job::Source { runtime, code: code.clone(), pid, path });
         }

@@ -47,6 +47,8 @@ pub enum Job {
     Met { id: ObjectId, code: Arc<Code>, pid: u32, addresses: Option<Range<u64>> },
     /// An object in a process needs its source file.
     Source { runtime: &'static dyn Runtime, code: Arc<Code>, pid: u32, path: PathBuf },
+    /// An object needs the strings at these places in a file.
+    Constants { code: Arc<Code>, file: ObjectId, places: Vec<Range<u64>> },
     /// Gets ready for all that these processes map.
     Processes(Vec<u32>),
     /// A process has a runtime's library, and lacks its own layout.

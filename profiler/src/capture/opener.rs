@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -120,6 +121,15 @@ impl Opener {
                 if let (Some(Found::Described(bytes)), Some(root)) = (code.found.get(), self.root_of(pid)) {
                     self.sources.supplement(runtime, &root, &path, bytes).map(|text| code.supplement.set(text));
                 }
+            }
+            Job::Constants { code, file, places } => {
+                let Some(binary) = self.files.get(&file).and_then(Weak::upgrade) else { return };
+                let read = |place: Range<u64>| {
+                    let mut bytes = vec![0; (place.end - place.start) as usize];
+                    binary.file().read_exact_at(&mut bytes, place.start).ok()?;
+                    Some(String::from_utf8_lossy(&bytes).replace('\0', "") + "\0")
+                };
+                places.into_iter().map(read).collect::<Option<String>>().map(|text| code.supplement.set(text));
             }
             Job::Layout(pid, library) => drop(self.builds.try_send(Build::Process(pid, Some(library)))),
             Job::Processes(pids) => pids.into_iter().for_each(|pid| _ = self.scan(pid)),

@@ -20,8 +20,10 @@ mod survey;
 mod symbols;
 mod worker;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::FrameKind;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -73,6 +75,12 @@ pub trait Runtime: Sync {
 
     /// The path of an object's source file, if its names need that.
     fn source_of(&self, _description: Description) -> Option<PathBuf> {
+        None
+    }
+
+    /// The strings of an object that the step could not copy, as places in a file that the target maps. Their text then
+    /// supplements the description, with a zero byte after each.
+    fn constants_of(&self, _description: Description) -> Option<(ObjectId, Vec<Range<u64>>)> {
         None
     }
 

@@ -47,6 +47,8 @@ pub struct Function {
     pub owner: u64,
     /// 1 if the search for that method failed.
     pub is_unreadable: u64,
+    /// 1 if its description refers to the interpreter's file.
+    pub needs_file: u64,
     /// That method's name as an `ID`, and its instruction sequence if it has one.
     name: u64,
     method_iseq: u64,
@@ -167,11 +169,12 @@ fn line(workspace: &mut Workspace, word: u64) -> Option<u64> {
 }
 
 /// The description has the kind, 1 for a singleton method, the class and the name of the method, the label and the path. Each
-/// string is empty if the function has none.
+/// string is empty if the function has none. The id of the interpreter's file follows, if a string lies in that.
 #[inline(always)]
 fn describe(workspace: &mut Workspace) -> Option<u64> {
     let Function { kind, definition, owner, name, .. } = workspace.states.ruby.function;
     workspace.description.begin();
+    workspace.states.ruby.function.needs_file = 0;
     workspace.description.add_number(kind);
     let (class, name) = match definition {
         0 => (0, 0),
@@ -185,6 +188,9 @@ fn describe(workspace: &mut Workspace) -> Option<u64> {
             .then_some(())?;
         let path = objects::first_if_array(workspace, workspace.states.ruby.body.u64(BODY_PATH))?;
         (add_ruby_string(workspace, path) != 0).then_some(())?;
+    }
+    if workspace.states.ruby.function.needs_file != 0 {
+        workspace.description.add_number(workspace.weave.file.0);
     }
     workspace.announce(RUBY).map(|id| id.0)
 }

@@ -52,18 +52,32 @@ pub fn bytes_of(workspace: &mut Workspace, string: u64) -> Option<(u64, u64)> {
     })
 }
 
-/// Adds a string, which is empty if it is 0. Gives 0 if it cannot.
+/// Adds a string, which is empty if it is 0, and then a number. Gives 0 if it cannot.
+///
+/// The names of what is built in are constants in the interpreter's file, whose pages a forked worker lacks until it touches
+/// them. Such a string is left empty too, and the number has its offset in that file above its length. Otherwise that is 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn add_ruby_string(workspace: *mut Workspace, string: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let mut place = 0;
     if string == 0 {
         workspace.description.add_number(0);
-        return 1;
+    } else {
+        let Some((address, len)) = bytes_of(workspace, string) else { return 0 };
+        if workspace.add_bytes(address, len.min(LONGEST_TEXT)).is_none() {
+            let state = &mut workspace.states.ruby;
+            let [start, bytes, offset] = state.layout.constants;
+            let distance = address.wrapping_sub(state.interpreter.bias).wrapping_sub(start);
+            if distance >= bytes {
+                return 0;
+            }
+            (place, state.function.needs_file) = ((offset + distance) << 16 | len.min(LONGEST_TEXT), 1);
+        }
     }
-    let bytes = bytes_of(workspace, string);
-    bytes.and_then(|(address, len)| workspace.add_bytes(address, len.min(LONGEST_TEXT))).is_some().into()
+    workspace.description.add_number(place);
+    1
 }
 
 #[unsafe(no_mangle)]

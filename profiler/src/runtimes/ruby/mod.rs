@@ -3,8 +3,10 @@
 mod names;
 mod recognise;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::FrameKind;
 
 use super::{Build, Description, Runtime};
@@ -28,6 +30,10 @@ impl Runtime for Ruby {
 
     fn name_frames(&self, description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
         names::name_frames(description, positions)
+    }
+
+    fn constants_of(&self, description: Description) -> Option<(ObjectId, Vec<Range<u64>>)> {
+        names::constants_of(description)
     }
 
     /// `PREFIX/bin/ruby` is linked to `PREFIX/lib/libruby.so`. Debian's `ruby3.1` is linked to `libruby-3.1.so.3.1`.

@@ -1,16 +1,55 @@
 //! From the description of a method or a block to its frames.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::ruby::function;
 
 use crate::profile::{Frame, Language, Place, Symbol};
 use crate::runtimes::{Description, paths};
 
+/// The description of a function.
+struct Function<'a> {
+    kind: u64,
+    is_singleton: bool,
+    /// The class and the method; and unless it is written in C, the label and the path.
+    strings: Vec<Text<'a>>,
+    /// The interpreter's, if a string lies in that.
+    file: Option<ObjectId>,
+}
+
+enum Text<'a> {
+    Copied(&'a [u8]),
+    InFile(Range<u64>),
+}
+
+impl<'a> Function<'a> {
+    fn read(description: &mut Description<'a>) -> Option<Self> {
+        let (kind, is_singleton) = (description.number()?, description.number()? != 0);
+        let text = |_| match (description.bytes()?, description.number()?) {
+            (bytes, 0) => Some(Text::Copied(bytes)),
+            (_, place) => Some(Text::InFile(place >> 16..(place >> 16) + (place & 0xffff))),
+        };
+        let strings = (0..if kind == function::C_METHOD { 2 } else { 4 }).map(text).collect::<Option<_>>()?;
+        Some(Self { kind, is_singleton, strings, file: description.number().map(ObjectId) })
+    }
+}
+
+pub fn constants_of(mut description: Description) -> Option<(ObjectId, Vec<Range<u64>>)> {
+    let Function { strings, file, .. } = Function::read(&mut description)?;
+    let places = strings.into_iter().filter_map(|text| if let Text::InFile(place) = text { Some(place) } else { None });
+    Some((file?, places.collect()))
+}
+
 /// A frame's position is its line, or 0.
 pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Vec<Frame>> {
-    let (kind, is_singleton) = (description.number()?, description.number()? != 0);
-    let mut text = || description.bytes().map(String::from_utf8_lossy);
+    let Function { kind, is_singleton, strings, .. } = Function::read(&mut description)?;
+    let (mut strings, mut constants) = (strings.into_iter(), description.supplement.split_terminator('\0'));
+    let mut text = || match strings.next()? {
+        Text::Copied(bytes) => Some(String::from_utf8_lossy(bytes)),
+        Text::InFile(_) => constants.next().map(Into::into),
+    };
     let (class, method) = (text()?, text()?);
     let method = qualified(&class, is_singleton, &method);
     let (name, file) = match kind {

@@ -6,6 +6,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl};
 use object::elf::{EM_X86_64, STT_FUNC, STT_OBJECT};
 use profiler_common::runtimes::ruby::{Layout, classes};
 
+use crate::binaries::headers::Section;
 use crate::binaries::image::{CallFrames, Part, RawSymbol};
 use crate::runtimes::{Build, evaluator, native, symbols};
 
@@ -73,6 +74,9 @@ fn place(file: &Part, layout: Layout, eval: RawSymbol) -> Option<Layout> {
     Some(Layout {
         evaluator: evaluator::place(file, execute),
         code: [code.offset, code.file_size],
+        constants: file.headers.section(".rodata").map_or([0; 3], |Section { addresses, offsets, .. }| {
+            [symbols::position(file, addresses.start), offsets.end.saturating_sub(offsets.start), offsets.start]
+        }),
         symbols: symbols::position(file, table.wrapping_add(SYMBOLS_IDS)),
         vm: vm.map_or(0, |vm| symbols::position(file, vm.address)),
         ..layout
