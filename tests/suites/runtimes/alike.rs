@@ -116,7 +116,9 @@ fn corrupted_structures_give_no_wrong_name() {
         let is_spoiling = |stack: &Stack| stack.with_kinds().any(|frame| frame == ("spoil", "native"));
         let inner = runtime.name(runtime.choose(["corrupt.<locals>.spoil", "spoil", "spoil", "spoil"]));
         let called: &[&str] = runtime.choose([&[], &[], &["Process.getsid"], &["sys_getloadavg"]]);
-        let true_stack = profile.stacks().filter(is_spoiling).max_by_key(|stack| stack.samples).unwrap().managed();
+        // A spoiled stack, with its mark, can have more samples than any one of those that are right.
+        let unmarked = profile.stacks().filter(|stack| is_spoiling(stack) && stack.is_whole_and_named());
+        let true_stack = unmarked.max_by_key(|stack| stack.samples).unwrap().managed();
         assert!(true_stack.ends_with(&[&[&*runtime.name("victim"), &inner], called].concat()), "{true_stack:?}");
         for stack in profile.stacks().filter(is_spoiling) {
             let named: Vec<_> = stack.managed().into_iter().filter(|&name| name != "[unknown]").collect();
