@@ -4,6 +4,7 @@
 #
 # Before and after that it prints a line and waits for one, like the gates of `common.h`.
 
+require 'fiddle' if RUBY_PLATFORM.start_with?('aarch64') && ARGV[0] == 'forked'
 require 'zlib'
 require_relative 'shop/cart'
 
@@ -45,7 +46,7 @@ end
 
 # The first frame of an enumerator's fiber is that of a method in C.
 def enumerated
-  numbers = to_enum(:produce).each_entry
+  numbers = to_enum(:produce).each_entry # rubocop:disable Lint/ToEnumArguments -- it is for another method
   repeat { numbers.next }
 end
 
@@ -101,7 +102,21 @@ def 𠮷野家 = Cart.spin(2000)
 
 def unicode = repeat { größe }
 
-def forked = Process.wait(fork { split })
+# Before Armv8.1, eBPF cannot read a page that a forked child has not yet touched itself.
+def touch_memory
+  File.foreach('/proc/self/maps').grep(/ rw-p /).each do |line|
+    start, finish = line.split.first.split('-').map(&:hex)
+    pages = Fiddle::Pointer.new(start)
+    0.step(finish - start - 1, 4096) { |offset| pages[offset] }
+  end
+end
+
+def forked
+  Process.wait(fork do
+    touch_memory if defined?(Fiddle)
+    split
+  end)
+end
 
 def wait_for_stock = sleep(0.02)
 
