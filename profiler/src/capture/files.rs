@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU32;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use profiler_common::frame::ObjectId;
 
+use super::kept::Ticket;
 use super::opener::Opener;
 use crate::binaries::{Binary, JitProcess};
 use crate::bpf::{Identifier, KnownSet};
@@ -61,7 +61,7 @@ pub enum Job {
 
 pub(super) enum Build {
     /// With no file, the kernel side is told to do without its table.
-    Table(ObjectId, Weak<Binary>),
+    Table(ObjectId, Weak<Binary>, Ticket),
     /// A process, with the library of a runtime that needs a layout for each process, if it has one.
     Process(u32, Option<Loaded>),
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
@@ -80,10 +80,9 @@ impl Files {
             (mpsc::sync_channel(MOST_FILES), mpsc::sync_channel(MOST_FILES));
         let (note, notes) = mpsc::sync_channel(8);
         let vdso = Arc::<Code>::default();
-        let is_building = Arc::<AtomicBool>::default();
-        let opener = Opener::new(identifier, known, runtimes, builds, is_building.clone(), note.clone());
+        let opener = Opener::new(identifier, known, runtimes, builds, note.clone());
         let own_vdso = vdso.clone();
-        spawn("unwind-tables", move || build_tables(store, &build_queue, &is_building, &note))?;
+        spawn("unwind-tables", move || build_tables(store, &build_queue, &note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
         Ok(Self { jobs, notes, vdso })
     }
@@ -119,12 +118,7 @@ impl Pending {
     }
 }
 
-fn build_tables(
-    mut store: Option<Store>,
-    queue: &Receiver<Build>,
-    is_building: &AtomicBool,
-    note: &SyncSender<String>,
-) {
+fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
     store.iter_mut().for_each(Store::prepare);
     loop {
         let build = match queue.recv_timeout(store.as_mut().map_or(Duration::MAX, Store::end_idle_worker)) {
@@ -132,10 +126,12 @@ fn build_tables(
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let note = |text| _ = note.try_send(text);
-        is_building.store(true, Relaxed);
+        let note = |text| {
+            log::debug!("{text}");
+            let _ = note.try_send(text);
+        };
         match (build, &mut store) {
-            (Build::Table(id, binary), Some(store)) => {
+            (Build::Table(id, binary, _ticket), Some(store)) => {
                 let binary = binary.upgrade();
                 if let (Err(error), Some(binary)) = (store.load(id, binary.as_ref(), &note), &binary) {
                     note(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
@@ -144,6 +140,5 @@ fn build_tables(
             (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
             _ => {}
         }
-        is_building.store(false, Relaxed);
     }
 }

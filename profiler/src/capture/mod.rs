@@ -5,6 +5,7 @@ mod clock;
 mod files;
 mod finish;
 mod interval;
+mod kept;
 mod layout;
 mod meter;
 mod opener;

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Weak};
@@ -16,14 +15,13 @@ use profiler_common::frame::ObjectId;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 use super::files::{Build, Code, Found, Job, MOST_FILES};
+use super::kept::{KEPT_FOR, Kept, Ticket};
 use crate::binaries::{Binary, JitProcess, held, summary};
 use crate::bpf::{Identifier, KnownSet};
 use crate::descriptors;
 use crate::runtimes::{Chosen, Loaded, SourceFiles};
 use crate::scope::{Root, open_mapped, process};
 
-/// A file that no sample has met yet is kept open this long, in case its process ends first.
-const KEPT_FOR: Duration = Duration::from_secs(20);
 /// After a new program's exec, its libraries are looked for at these times.
 const RESCANS_MS: [u64; 3] = [2, 20, 200];
 const ATTEMPTS: u32 = 8;
@@ -33,7 +31,6 @@ pub struct Opener {
     known: KnownSet,
     runtimes: Chosen,
     builds: SyncSender<Build>,
-    is_building: Arc<AtomicBool>,
     note: SyncSender<String>,
     /// By the kernel side's id.
     files: HashMap<ObjectId, Weak<Binary>>,
@@ -41,7 +38,7 @@ pub struct Opener {
     roots: IndexMap<(u64, u64), Weak<Root>>,
     /// The ids of `kept` files, by their inodes as `/proc` spells them.
     scanned: HashMap<Vec<u8>, ObjectId>,
-    kept: Vec<(Instant, Arc<Binary>)>,
+    kept: Kept<Arc<Binary>>,
     rescans: BTreeSet<(Instant, u32)>,
     sources: SourceFiles,
 }
@@ -52,17 +49,16 @@ impl Opener {
         known: KnownSet,
         runtimes: Chosen,
         builds: SyncSender<Build>,
-        is_building: Arc<AtomicBool>,
         note: SyncSender<String>,
     ) -> Self {
         let (files, roots, scanned, kept, rescans, sources) = Default::default();
-        Self { identifier, known, runtimes, builds, is_building, note, files, roots, scanned, kept, rescans, sources }
+        Self { identifier, known, runtimes, builds, note, files, roots, scanned, kept, rescans, sources }
     }
 
     pub fn run(mut self, vdso: &Code, jobs: &Receiver<Job>) {
         held::close_on_this_thread();
         if let Some(binary) = Binary::vdso().map(Arc::new) {
-            let _ = self.builds.send(Build::Table(ObjectId::VDSO, Arc::downgrade(&binary)));
+            let _ = self.builds.send(Build::Table(ObjectId::VDSO, Arc::downgrade(&binary), Ticket::default()));
             let _ = vdso.found.set(Found::File(binary));
         }
         loop {
@@ -75,10 +71,7 @@ impl Opener {
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            // While tables are being built, a file may still be waiting for its own.
-            let most = if self.is_building.load(Relaxed) { 6 * KEPT_FOR } else { KEPT_FOR };
-            if self.kept.first().is_some_and(|(since, _)| since.elapsed() > most) {
-                self.kept.retain(|(since, _)| since.elapsed() < KEPT_FOR / 2);
+            if self.kept.expire(Instant::now()) {
                 self.scanned.clear();
                 self.files.retain(|_, binary| binary.strong_count() > 0);
             }
@@ -92,9 +85,8 @@ impl Opener {
                 let found = match addresses.zip(code.path.get()) {
                     Some((addresses, path)) => {
                         let binary = self.find(id, pid, &addresses, path);
-                        let _ = self
-                            .builds
-                            .try_send(Build::Table(id, binary.as_ref().map(Arc::downgrade).unwrap_or_default()));
+                        let file = binary.as_ref().map(Arc::downgrade).unwrap_or_default();
+                        let _ = self.builds.try_send(Build::Table(id, file, Ticket::default()));
                         binary.map(Found::File)
                     }
                     None => {
@@ -175,7 +167,7 @@ impl Opener {
             _ => (!descriptors::has_room()).then(descriptors::shortage),
         };
         if is_met && lacking(&self.files).is_some() {
-            self.kept.clear();
+            self.kept = Kept::default();
             self.files.retain(|_, binary| binary.strong_count() > 0);
         }
         let Some(reason) = lacking(&self.files) else { return true };
@@ -249,8 +241,8 @@ impl Opener {
         }
         let binary = Arc::new(Binary::new(file, path.to_string_lossy().into(), root));
         self.files.insert(id, Arc::downgrade(&binary));
-        self.kept.push((Instant::now(), binary.clone()));
-        let _ = self.builds.try_send(Build::Table(id, Arc::downgrade(&binary)));
+        let ticket = self.kept.add(binary.clone(), Instant::now());
+        let _ = self.builds.try_send(Build::Table(id, Arc::downgrade(&binary), ticket));
         Some((id, binary))
     }
 }

@@ -54,7 +54,7 @@ fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
         for count in 1..=KINDS.len() {
             profiler_tests::wait_until("one more has joined", || {
                 let log = live.stderr();
-                assert!(!log.contains("native frames"), "{log}");
+                assert!(!log.contains("native frames") && !log.contains("frame pointers alone"), "{log}");
                 log.matches("has joined").count() >= count
             });
         }
