@@ -60,6 +60,12 @@ fn script(folder: &Path, is_recursive: bool, runtime: &Runtime) -> Chain {
         "ruby" => {
             ["def f0(n) = (nil while true)\n", "def OWN(n) = n > 0 ? NEXT(n - 1) : f0(n)\n", "OWN(ARGV[0].to_i - 1)"]
         }
+        // The chain is called often enough to be compiled, and then stays in its last function.
+        "node" => [
+            "let left = 30000; function f0(n) { if (--left < 0) stay(); } function stay() { while (true); }\n",
+            "function OWN(n) { n ? NEXT(n - 1) : f0(n); }\n",
+            "for (const n = process.argv[2] - 1; ; ) OWN(n);",
+        ],
         _ => [
             "<?php function f0($n) { while (true); }\n",
             "function OWN($n) { $n ? NEXT($n - 1) : f0($n); }\n",
@@ -68,9 +74,16 @@ fn script(folder: &Path, is_recursive: bool, runtime: &Runtime) -> Chain {
     };
     let fill = |text: &str, own, next| text.replace("OWN", &format!("f{own}")).replace("NEXT", &format!("f{next}"));
     let (chain, last) = functions(is_recursive, |own, next| fill(function, own, next));
-    let script = folder.join(format!("chain{last}.{}", runtime.kind));
+    let script = folder.join(format!("chain{last}.{}.txt", runtime.kind));
     fs::write(&script, format!("{start}{chain}{}", fill(call, last, 0))).unwrap();
-    Chain { title: version(runtime), words: [&runtime.program, &script].map(|path| path.display().to_string()).into() }
+    let flags = runtime.flags.iter().map(|&flag| flag.to_owned());
+    let words = [runtime.program.display().to_string()].into_iter().chain(flags).chain([script.display().to_string()]);
+    let title = if runtime.kind == "node" {
+        format!("Node.js {} {}", version(runtime), runtime.flags.join(" "))
+    } else {
+        version(runtime)
+    };
+    Chain { title, words: words.collect() }
 }
 
 fn java(folder: &Path, is_recursive: bool, flag: &str, title: &str) -> Chain {
@@ -95,7 +108,11 @@ fn sample(chain: &Chain, depth: usize) -> f64 {
     let cgroup = Cgroup::new("chain");
     let _process =
         cgroup.spawn(cgroup.command("taskset").arg("1").args(&chain.words).arg(depth.to_string()).stdin(Stdio::null()));
-    sleep(Duration::from_millis(if chain.title.starts_with("openjdk") { 2500 } else { 100 }));
+    sleep(Duration::from_millis(if chain.title.starts_with("openjdk") || chain.title.starts_with("Node") {
+        2500
+    } else {
+        100
+    }));
     let live = Live::start(["record", "-F", "4999", "-G", cgroup.path()]);
     let cost = Objects::during(live.process.id(), || sleep(Duration::from_millis(500)));
     let profile = live.stop();
@@ -107,7 +124,9 @@ pub fn time_per_frame() {
     let (_timing, folder) = (time_programs(), tempfile::tempdir().unwrap());
     let chains = [false, true].map(|is_recursive| {
         let mut chains = vec![native(folder.path(), is_recursive)];
-        let interpreters = each("python").chain([debians("ruby"), debians("php")]);
+        let tiers: [&[_]; 3] = [&[], &["--no-turbo-inlining"], &["--jitless"]];
+        let nodes = tiers.map(|flags| Runtime { flags: flags.into(), ..debians("node") });
+        let interpreters = each("python").chain([debians("ruby"), debians("php")]).chain(nodes);
         chains.extend(interpreters.map(|runtime| script(folder.path(), is_recursive, &runtime)));
         let ways =
             [("-XX:+Inline", "compiled"), ("-XX:-Inline", "compiled with no inlining"), ("-Xint", "interpreted")];
@@ -138,8 +157,8 @@ pub fn services() {
     table(
         "Service | Samples | Frames in a stack | Stacks seen before | Bytes a sample | eBPF µs a sample | CPU, s | Peak MB | py-spy's CPU, s",
     );
-    let starts = [Service::django, Service::spring, Service::rails, Service::symfony];
-    for (title, start) in ["Django", "Spring Boot", "Rails", "Symfony"].into_iter().zip(starts) {
+    let starts = [Service::django, Service::spring, Service::express, Service::rails, Service::symfony];
+    for (title, start) in ["Django", "Spring Boot", "Express", "Rails", "Symfony"].into_iter().zip(starts) {
         let service = start();
         let _load = service.load();
         sleep(Duration::from_secs(if title == "Spring Boot" { 30 } else { 2 }));

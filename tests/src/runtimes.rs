@@ -12,7 +12,7 @@ pub fn installed(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; use `cargo xtask test`")).into()
 }
 
-pub const KINDS: [&str; 4] = ["python", "java", "ruby", "php"];
+pub const KINDS: [&str; 5] = ["python", "java", "ruby", "php", "node"];
 
 #[derive(Clone, Debug)]
 pub struct Runtime {
@@ -43,8 +43,14 @@ impl Runtime {
     }
 
     /// The one of these that is for this runtime, in the order of [`KINDS`].
-    pub fn choose<T: Copy>(&self, choices: [T; 4]) -> T {
+    pub fn choose<T: Copy>(&self, choices: [T; 5]) -> T {
         choices[KINDS.iter().position(|&kind| kind == self.kind).expect("a known kind")]
+    }
+
+    /// The first number that `--version` prints.
+    pub fn major_version(&self) -> u32 {
+        let said = Run::ok(Command::new(&self.program).arg("--version")).stdout;
+        said.split(|it: char| !it.is_ascii_digit()).find_map(|it| it.parse().ok()).expect("a version")
     }
 
     /// Ruby or PHP with each way to compile that the build has.
@@ -73,6 +79,7 @@ impl Runtime {
             "python" => (vec!["-B".into(), workload("python/scenes.py")], "spoil"),
             "java" => (vec!["-cp".into(), workload_folder("java"), "com.shop.Scenes".into()], "java_native"),
             "ruby" => (vec!["--disable-gems".into(), "-Ku".into(), workload("ruby/scenes.rb")], "spoil_callers"),
+            "node" => (vec![workload("node/scenes.js")], "node_addon"),
             _ => (vec!["-n".into(), workload("php/scenes.php")], "spoil_callers"),
         };
         let program =
@@ -122,6 +129,8 @@ impl Runtime {
             ("ruby", Some("spin")) => "Cart.spin (shop/cart.rb)".into(),
             ("ruby", Some(method)) => format!("Cart#{method} (shop/cart.rb)"),
             ("ruby", None) => format!("Object#{function} (ruby/scenes.rb)"),
+            ("node", Some(method)) => format!("{method} (shop/cart.js)"),
+            ("node", None) => format!("{function} (node/scenes.js)"),
             (_, Some("spin")) => "Shop\\spin".into(),
             (_, Some(method)) => format!("Shop\\Cart::{method}"),
             (_, None) => function.into(),
@@ -153,9 +162,10 @@ impl<'a> Stack<'a> {
         !self.has("[truncated]") && !self.has("[unknown]") && !self.managed().is_empty()
     }
 
-    /// Whether it is of the thread that plays a scene. A JVM's other threads have names of their own.
+    /// Whether it is of the thread that plays a scene. A JVM's other threads have names of their own, and Node's lack the
+    /// scene's.
     pub fn is_main_thread(&self) -> bool {
-        KINDS.iter().any(|kind| self.comm.starts_with(kind))
+        KINDS.iter().any(|kind| self.comm.starts_with(kind)) && self.comm != "node"
     }
 }
 

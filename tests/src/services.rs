@@ -23,7 +23,8 @@ impl Service {
         let folder = tempfile::tempdir().expect("a temporary folder");
         mounts.extend(["/usr", "/bin", "/lib", "/lib64", "/etc"].map(|path| Container::bind(path, path, "ro")));
         mounts.push(Container::bind(&folder, "/out", "rw"));
-        let container = Container::start("runc", &Vec::from_iter(command.split(' ')), mounts, &["pid", "mount"]);
+        let container =
+            Container::start("runc", &Vec::from_iter(command.split_whitespace()), mounts, &["pid", "mount"]);
         Self { container, port, folder, _front: None }
     }
 
@@ -50,6 +51,19 @@ impl Service {
         let (port, mounts) = (free_port(), vec![Container::bind(workload_folder("ruby"), "/srv", "ro")]);
         let puma = format!("/usr/bin/puma --environment production --threads 4:4 --bind tcp://127.0.0.1:{port}");
         Self::start(&format!("{} --yjit {puma} /srv/shop/site.ru", debians("ruby").program.display()), port, mounts)
+    }
+
+    pub fn express() -> Self {
+        Self::express_with("")
+    }
+
+    pub fn express_with(flags: &str) -> Self {
+        let (port, node) = (free_port(), debians("node").program);
+        let mounts = vec![
+            Container::bind(workload_folder("node"), "/srv", "ro"),
+            Container::bind(installed("PROFILER_NODE_MODULES"), "/node_modules", "ro"),
+        ];
+        Self::start(&format!("{} {flags} /srv/shop/site.js {port}", node.display()), port, mounts)
     }
 
     /// php-fpm has the opcode cache on, and nginx is in front of it, outside the container.
@@ -104,6 +118,6 @@ impl Service {
 impl Stack<'_> {
     /// Whether it is of a thread that serves requests. gunicorn's first process hardly runs.
     pub fn is_request_thread(&self) -> bool {
-        ["http-nio", "python", "puma srv tp", "php-fpm"].iter().any(|name| self.comm.starts_with(name))
+        ["http-nio", "python", "puma srv tp", "php-fpm", "node site"].iter().any(|name| self.comm.starts_with(name))
     }
 }

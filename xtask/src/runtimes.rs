@@ -16,6 +16,7 @@ use crate::{files, tools};
 const DEBIAN_PYTHON: &str = "/usr/bin/python3.11";
 const DEBIAN_RUBY: &str = "/usr/bin/ruby3.1";
 const DEBIAN_PHP: &str = "/usr/bin/php8.2";
+const DEBIAN_NODE: &str = "/usr/bin/node";
 
 fn debian_java(arch: Arch) -> String {
     format!("/usr/lib/jvm/java-17-openjdk-{}/bin/java", arch.debian())
@@ -30,6 +31,7 @@ const JAVAS: [&[&str]; 2] =
     [&["openjdk=25"], &["openjdk=11", "openjdk=20", "openjdk=21", "openjdk=22", "openjdk=23", "openjdk=24"]];
 const RUBIES: [&[&str]; 2] = [&["ruby=4.0"], &["ruby=3.1", "ruby=3.2", "ruby=3.3", "ruby=3.4"]];
 const PHPS: [&[&str]; 2] = [&["php=8.5"], &["php=8.1"]];
+const NODES: [&[&str]; 2] = [&["nodejs=24"], &["nodejs=18", "nodejs=20", "nodejs=22"]];
 
 const DJANGO_PACKAGES: [&str; 4] = ["django==5.2.20", "gunicorn==27.0.1", "numpy==2.4.6", "py-spy==0.4.4"];
 const ASYNC_PROFILER: &str = "tools.profiler:async-profiler:4.2";
@@ -46,6 +48,9 @@ pub fn on_host(is_wide: bool) -> Result<Vec<(&'static str, OsString)>> {
         ("PROFILER_JAVAS", list(debian_java(Arch::HOST), JAVAS, "java")?),
         ("PROFILER_RUBYS", list(DEBIAN_RUBY.into(), RUBIES, "ruby")?),
         ("PROFILER_PHPS", list(DEBIAN_PHP.into(), PHPS, "php")?),
+        ("PROFILER_NODES", list(DEBIAN_NODE.into(), NODES, "node")?),
+        ("PROFILER_NODE_MODULES", tools::node_modules().into()),
+        ("PROFILER_UNKNOWN_NODE", tools::conda_program("nodejs=16", "node")?.into()),
         ("PROFILER_UNKNOWN_RUBY", tools::conda_program("ruby=2.7", "ruby")?.into()),
         ("PROFILER_UNKNOWN_PHP", tools::conda_program("php=8.0", "php")?.into()),
         ("PROFILER_UNKNOWN_PYTHON", tools::conda_program("python=3.8", "python")?.into()),
@@ -79,12 +84,15 @@ pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
                            openjdk-17-jre-headless python3.11-minimal zlib1g";
     let ruby_and_php = "libargon2-1 libcrypt1 libgmp10 libicu72 liblzma5 libpcre2-8-0 libruby3.1 libsodium23 libxml2 \
                         php8.2-cli php8.2-opcache ruby3.1 tzdata";
-    for (name, packages) in [("runtimes", python_and_java), ("ruby-and-php", ruby_and_php)] {
+    let node =
+        "libbrotli1 libc-ares2 libnghttp2-14 libnode108 libuv1 node-acorn node-cjs-module-lexer node-undici nodejs";
+    for (name, packages) in [("runtimes", python_and_java), ("ruby-and-php", ruby_and_php), ("node", node)] {
         let packages = Vec::from_iter(packages.split(' ').map(String::from));
         image.add_tree(&debian::unpacked(&format!("{name}-{}", arch.name()), arch, &packages)?)?;
     }
     let java = debian_java(arch);
     Ok(format!(
-        "export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={java} PROFILER_RUBYS={DEBIAN_RUBY} PROFILER_PHPS={DEBIAN_PHP}\n"
+        "export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={java} PROFILER_RUBYS={DEBIAN_RUBY} PROFILER_PHPS={DEBIAN_PHP} \
+         PROFILER_NODES={DEBIAN_NODE}\n"
     ))
 }

@@ -58,11 +58,12 @@ const DEBIAN: &[&str] = &[
 /// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.
 const CONDA: &[(&str, &str)] = &[("actionlint", "actionlint"), ("nodejs", "npm")];
 
-/// npm packages that check the HTML page's script and the Dockerfile. Building and installing need none of them.
+/// npm packages that check the scripts and the Dockerfile, and Express for a test. Building and installing need none of them.
 const NPM: &[&str] = &[
     "@eslint/js@9.39.5",
     "dockerfile-utils@0.16.3",
     "eslint@9.39.5",
+    "express@5.3.0",
     "globals@17.15.1",
     "prettier@3.10.3",
     "typescript@5.9.3",

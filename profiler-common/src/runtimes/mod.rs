@@ -3,6 +3,7 @@
 #[cfg(feature = "example-runtime")]
 pub mod example;
 pub mod java;
+pub mod node;
 pub mod php;
 pub mod python;
 pub mod ruby;
@@ -30,11 +31,13 @@ impl FrameKind {
     pub const PHP: Self = Self(5);
     /// The object is a method or a block, and the position as for PHP.
     pub const RUBY: Self = Self(6);
+    /// The object is a JavaScript function, and the position as for PHP.
+    pub const NODE: Self = Self(7);
     #[cfg(feature = "example-runtime")]
-    pub const EXAMPLE: Self = Self(7);
+    pub const EXAMPLE: Self = Self(8);
 
     /// All kinds above are below this.
-    pub const LIMIT: usize = 8;
+    pub const LIMIT: usize = 16;
 
     /// It stands for a run of frames that were sent as a stack of their own, whose id is its object: the methods that are
     /// inlined at one address, or a part of a deep stack.

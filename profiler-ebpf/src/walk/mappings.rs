@@ -38,6 +38,11 @@ impl Mapping {
     }
 
     #[inline(always)]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    #[inline(always)]
     pub fn is_shared(&self) -> bool {
         self.is_shared != 0
     }

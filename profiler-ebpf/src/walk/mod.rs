@@ -5,6 +5,7 @@ mod example;
 mod java;
 mod mappings;
 mod native;
+mod node;
 pub mod objects;
 mod php;
 mod publish;
@@ -44,6 +45,7 @@ const AGAIN: u64 = 3;
 struct States {
     python: python::State,
     java: java::State,
+    node: node::State,
     php: php::State,
     ruby: ruby::State,
     #[cfg(feature = "example-runtime")]
@@ -56,6 +58,7 @@ fn step_of_runtime(scratch: &mut Scratch, window: &mut Window, workspace: *mut W
     match scratch.turns.next() {
         FrameKind::PYTHON => python::step_python(scratch, window, workspace),
         FrameKind::JAVA => java::step_java(scratch, window, workspace),
+        FrameKind::NODE => node::step_node(scratch, window, workspace),
         FrameKind::RUBY => ruby::step_ruby(scratch, window, workspace),
         FrameKind::PHP => php::step_php(scratch, workspace),
         #[cfg(feature = "example-runtime")]

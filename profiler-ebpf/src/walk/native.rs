@@ -3,6 +3,7 @@
 use profiler_common::config::user_stacks;
 use profiler_common::frame::{Frame, USER_FRAMES};
 use profiler_common::records::stack;
+use profiler_common::runtimes::FrameKind;
 use profiler_common::short_rule::ShortRule;
 use profiler_common::unwind::{self, Step, origin};
 
@@ -35,12 +36,15 @@ pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
         }
         Step::Lost => return STOP,
     }
-    if config!(user_stacks) != user_stacks::LEAF && !scratch.turns.is_runtimes(&scratch.mapping) {
-        if rules::has_table(frame) {
-            easy_steps(scratch, window, Rules::recent);
-        } else {
-            easy_steps(scratch, window, |_, _| Some(&ShortRule::GUESS));
-        }
+    if config!(user_stacks) == user_stacks::LEAF {
+        return GO_ON;
+    }
+    let is_runtimes = scratch.turns.is_runtimes(&scratch.mapping);
+    // V8's step wants only its built-ins. Those never come here, so no recent rule leads past one.
+    if rules::has_table(frame) && (!is_runtimes || scratch.mapping.runtime() == FrameKind::NODE) {
+        easy_steps(scratch, window, Rules::recent);
+    } else if !is_runtimes {
+        easy_steps(scratch, window, |_, _| Some(&ShortRule::GUESS));
     }
     GO_ON
 }

@@ -107,6 +107,13 @@ impl Window {
         self.copy(address.wrapping_add(len + 7).wrapping_sub(self.0.start));
     }
 
+    /// Moves the window onto the `len` bytes at `address`, or as many as fit. It reads whole words.
+    #[inline(always)]
+    pub fn fill(&mut self, address: u64, len: u64) -> Option<()> {
+        self.0.start = address;
+        self.copy(len.min(PAGE) + 7).then_some(())
+    }
+
     /// Makes the window hold the `len` bytes at `address`, for a walk that goes down through memory.
     #[inline(always)]
     pub fn bring(&mut self, address: u64, len: u64) -> Option<()> {

@@ -3,6 +3,7 @@
 //! A file is sure to be within reach only while a process maps it, so one thread does nothing but open them. A second
 //! has a confined child build their tables. Neither can hold up a drain, whatever file system a container uses.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
@@ -118,14 +119,30 @@ impl Pending {
     }
 }
 
+/// The index of the build to do next. A process's generated code has no names until the process has its layout. So that
+/// does not wait for the tables of other libraries.
+fn most_urgent(waiting: &VecDeque<Build>, holds_runtime: impl Fn(ObjectId) -> bool) -> usize {
+    let first_process = waiting.iter().enumerate().find_map(|(index, build)| match build {
+        Build::Process(_, library) => Some((index, library)),
+        _ => None,
+    });
+    first_process.filter(|(_, library)| library.is_none_or(|it| holds_runtime(it.file))).map_or(0, |(index, _)| index)
+}
+
 fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
     store.iter_mut().for_each(Store::prepare);
+    let mut waiting = VecDeque::new();
     loop {
-        let build = match queue.recv_timeout(store.as_mut().map_or(Duration::MAX, Store::end_idle_worker)) {
-            Ok(build) => build,
-            Err(RecvTimeoutError::Timeout) => continue,
-            Err(RecvTimeoutError::Disconnected) => return,
-        };
+        if waiting.is_empty() {
+            match queue.recv_timeout(store.as_mut().map_or(Duration::MAX, Store::end_idle_worker)) {
+                Ok(build) => waiting.push_back(build),
+                Err(RecvTimeoutError::Timeout) => continue,
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+        waiting.extend(queue.try_iter().take(MOST_FILES - waiting.len()));
+        let next = most_urgent(&waiting, |file| store.as_ref().is_some_and(|store| store.holds_runtime(file)));
+        let Some(build) = waiting.remove(next) else { continue };
         let note = |text| {
             log::debug!("{text}");
             let _ = note.try_send(text);

@@ -146,7 +146,7 @@ pub struct TuningArgs {
     #[arg(long, value_enum, value_name = "HOW", ignore_case = true)]
     pub unwind: Option<Unwind>,
 
-    /// Whose frames to show among the native ones: all, none, or a list of python, java, ruby and php [default: all]
+    /// Whose frames to show among the native ones: all, none, or a list of python, java, node, ruby and php [default: all]
     #[arg(long, value_name = "LIST", value_parser = Chosen::parse)]
     pub runtimes: Option<Chosen>,
 

@@ -38,15 +38,17 @@ pub enum Place {
 pub enum Language {
     Python,
     Java,
+    Node,
     Ruby,
     Php,
 }
 
 impl Place {
     /// Those that [`Frame::kind`] tells all about.
-    const PLAIN: [(Self, &str); 5] = [
+    const PLAIN: [(Self, &str); 6] = [
         (Self::Managed(Language::Python), "python"),
         (Self::Managed(Language::Java), "java"),
+        (Self::Managed(Language::Node), "node"),
         (Self::Managed(Language::Ruby), "ruby"),
         (Self::Managed(Language::Php), "php"),
         (Self::Generated, "generated"),
@@ -137,7 +139,8 @@ impl Frame {
             (Place::Managed(Language::Ruby), Some(file)) => {
                 file.starts_with("<internal:") || file.contains("/lib/ruby/") && !file.contains("/gems/")
             }
-            (Place::Managed(Language::Ruby | Language::Php), None) => true,
+            (Place::Managed(Language::Node), Some(file)) => file.starts_with("node:"),
+            (Place::Managed(Language::Node | Language::Ruby | Language::Php), None) => true,
             _ => false,
         })
     }

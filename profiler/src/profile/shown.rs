@@ -9,7 +9,7 @@ pub enum Frames {
     /// Without the interpreter's or VM's own frames, in stacks that have frames of its language
     #[default]
     App,
-    /// Without Python, Java, Ruby and PHP frames
+    /// Without Python, Java, JavaScript, Ruby and PHP frames
     Native,
     /// Every frame
     All,

@@ -11,6 +11,7 @@ mod java;
 mod layouts;
 mod memory;
 pub mod native;
+mod node;
 mod paths;
 mod php;
 mod python;
@@ -41,6 +42,7 @@ pub use worker::{SUBCOMMAND as WORKER_SUBCOMMAND, serve as run_worker};
 pub const ALL: &[&dyn Runtime] = &[
     &python::Python,
     &java::Java,
+    &node::Node,
     &ruby::Ruby,
     &php::Php,
     #[cfg(feature = "example-runtime")]

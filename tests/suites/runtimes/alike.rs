@@ -38,6 +38,7 @@ fn native_frames_lie_between_the_runtimes_in_true_order() {
             ("callBack", "Java_com_shop_Scenes_callBack", "calledBack"),
             ("sort_numbers", "qsort_r", "compare"),
             ("sort_numbers", "zend_call_function", "compare"),
+            ("sort_numbers", "call_back", "compare"),
         ]);
         let [outer, inner] = [outer, inner].map(|function| runtime.name(function));
         let is_inside = |stack: &Stack| stack.has(&inner) && !stack.has("[truncated]");
@@ -87,35 +88,41 @@ fn code_that_is_made_and_dropped_never_has_an_old_name() {
     let flags =
         ["-Xshare:off", "-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
     let javas = each("java").flat_map(|java| [java.with(&flags[..3]), java.with(&flags)]);
-    for runtime in ["python", "ruby", "php"].into_iter().flat_map(each).chain(javas) {
-        let profile = runtime.record("churn", if runtime.is_java() { 2.0 } else { 0.7 });
-        let marks =
-            [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_java() { "" } else { "_" })));
-        let mut seen = std::collections::BTreeSet::new();
-        for stack in profile.stacks().filter(|stack| !stack.has("[truncated]")) {
-            let Some(mark) = marks.iter().position(|mark| stack.has(mark)) else { continue };
-            // In Python it is in a function and twice in its file. In Java it is in a method and twice in its class.
-            // In Ruby it is in three files, two methods and their classes. In PHP it is in two files.
-            let found: Vec<_> = stack.managed().into_iter().flat_map(numbers).collect();
-            let is_right = found.len() == runtime.choose([3, 3, 7, 2])
-                && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
-            assert!(is_right, "{:?}", stack.managed());
-            seen.insert(found[0]);
-        }
-        eprintln!("{} functions were seen", seen.len());
-        assert!(seen.len() >= 10, "only {} functions were seen", seen.len());
-        profile.assert_among(|stack| stack.is_main_thread(), 0.98, |stack| stack.is_whole_and_named());
+    for runtime in ["python", "ruby", "php", "node"].into_iter().flat_map(each).chain(javas) {
+        assert_never_old(&runtime, &runtime.record("churn", if runtime.is_java() { 2.0 } else { 0.7 }));
     }
+}
+
+/// Checks a profile of the scene `churn`.
+pub fn assert_never_old(runtime: &Runtime, profile: &Profile) {
+    let marks = [0, 1, 2].map(|mark| runtime.name(&format!("mark{}{mark}", if runtime.is_java() { "" } else { "_" })));
+    let mut seen = std::collections::BTreeSet::new();
+    for stack in profile.stacks().filter(|stack| !stack.has("[truncated]")) {
+        let Some(mark) = marks.iter().position(|mark| stack.has(mark)) else { continue };
+        // In Python it is in a function and twice in its file. In Java it is in a method and twice in its class.
+        // In Ruby it is in three files, two methods and their classes. In PHP it is in two files.
+        // In Node.js it is in a function and its file.
+        let found: Vec<_> = stack.managed().into_iter().flat_map(numbers).collect();
+        let is_right = found.len() == runtime.choose([3, 3, 7, 2, 2])
+            && found.iter().all(|&number| number == found[0] && number as usize % 3 == mark);
+        assert!(is_right, "{:?}", stack.managed());
+        seen.insert(found[0]);
+    }
+    eprintln!("{} functions were seen", seen.len());
+    assert!(seen.len() >= 10, "only {} functions were seen", seen.len());
+    profile.assert_among(|stack| stack.is_main_thread(), 0.98, |stack| stack.is_whole_and_named());
 }
 
 /// A library overwrites one word after another of a running function's structures.
 #[test]
 fn corrupted_structures_give_no_wrong_name() {
-    for runtime in each_of_all().map(|it| if it.is_java() { it.with(&["-XX:-UsePerfData"]) } else { it }) {
+    for runtime in each_of_all() {
+        // Java's methods must be read at every walk, and no other thread of V8 may meet what is spoiled.
+        let runtime = runtime.with(runtime.choose([&[], &["-XX:-UsePerfData"], &[], &[], &["--single-threaded"]]));
         let profile = runtime.record("corrupt", 1.5);
         let is_spoiling = |stack: &Stack| stack.with_kinds().any(|frame| frame == ("spoil", "native"));
-        let inner = runtime.name(runtime.choose(["corrupt.<locals>.spoil", "spoil", "spoil", "spoil"]));
-        let called: &[&str] = runtime.choose([&[], &[], &["Process.getsid"], &["sys_getloadavg"]]);
+        let inner = runtime.name(runtime.choose(["corrupt.<locals>.spoil", "spoil", "spoil", "spoil", "spoil"]));
+        let called: &[&str] = runtime.choose([&[], &[], &["Process.getsid"], &["sys_getloadavg"], &[]]);
         // A spoiled stack, with its mark, can have more samples than any one of those that are right.
         let unmarked = profile.stacks().filter(|stack| is_spoiling(stack) && stack.is_whole_and_named());
         let true_stack = unmarked.max_by_key(|stack| stack.samples).unwrap().managed();
@@ -139,7 +146,7 @@ fn each_thread_has_its_own_stack_whoever_holds_the_lock() {
     for runtime in each("python").chain(each("ruby")) {
         let profile = runtime.record("threads", 0.5);
         let [unlocked, spinning] =
-            [runtime.choose(["hash_without_the_lock", "", "deflate_without_the_lock", ""]), "spin_with_the_lock"]
+            [runtime.choose(["hash_without_the_lock", "", "deflate_without_the_lock", "", ""]), "spin_with_the_lock"]
                 .map(|function| runtime.name(function));
         profile.assert_among(
             |stack| stack.has(&runtime.name("Cart.spin")),

@@ -3,6 +3,7 @@
 
 mod alike;
 mod java;
+mod node;
 mod on_host;
 mod python;
 mod sources;

@@ -21,7 +21,8 @@ fn a_wait_names_the_function_that_blocked() {
         }
         assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
         // The summary shows it too, after the library function that it called.
-        let called = runtime.choose(["Event.wait (threading.py)", "java.lang.Thread.sleep", "Kernel#sleep", "usleep"]);
+        let called =
+            runtime.choose(["Event.wait (threading.py)", "java.lang.Thread.sleep", "Kernel#sleep", "usleep", "wait"]);
         assert!(profile.stderr.contains(&format!("{called} ← {}", runtime.name(blocker))), "{}", profile.stderr);
     }
 }
@@ -29,11 +30,26 @@ fn a_wait_names_the_function_that_blocked() {
 #[test]
 fn a_timed_function_has_its_managed_callers() {
     for runtime in KINDS.map(debians) {
-        let library =
-            profiler_tests::workload(runtime.choose(["spoil", "java_native", "spoil_callers", "spoil_callers"]));
+        let library = profiler_tests::workload(runtime.choose([
+            "spoil",
+            "java_native",
+            "spoil_callers",
+            "spoil_callers",
+            "node_addon",
+        ]));
         let profile = runtime.capture("corrupt", 0.1, &["latency", &format!("fn:{library}:spoil"), "--stacks"]);
         let calls = profile.count(|stack| runtime.passes(stack, &["corrupt", "victim"]) && stack.leaf() == "spoil");
         assert!(calls >= 1, "{}", profile.json["stacks"]);
+    }
+}
+
+struct LogOnFailure<'a>(&'a Live);
+
+impl Drop for LogOnFailure<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0.stderr());
+        }
     }
 }
 
@@ -51,13 +67,15 @@ fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
         [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
     {
         let live = Live::start([args, &["-G", cgroup.path()]].concat());
+        let shown = LogOnFailure(&live);
         for count in 1..=KINDS.len() {
             profiler_tests::wait_until("one more has joined", || {
                 let log = live.stderr();
-                assert!(!log.contains("native frames") && !log.contains("frame pointers alone"), "{log}");
+                assert!(!log.contains("native frames") && !log.contains("frame pointers alone"));
                 log.matches("has joined").count() >= count
             });
         }
+        drop(shown);
         let log = live.stderr();
         let mut loads: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
         for (steps, rest) in

@@ -103,7 +103,7 @@ fn site_of_call(workspace: &mut Workspace, pc: u64) -> Option<Site> {
     if site.is_none() && is_exact {
         workspace.states.java.guess.confirm(true);
     }
-    if let Some(site) = site.filter(|_| workspace.states.java.scopes.is_named()) {
+    if let Some(site) = site.filter(|_| workspace.inlined.is_named()) {
         key.set(site.0);
     }
     site

@@ -6,17 +6,13 @@
 
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
-use profiler_common::records::{Record, kind};
 use profiler_common::runtimes::java::{debug_data, unsigned5};
 
 use super::{JAVA, method};
 use crate::kernel::sys::{self, Loop};
-use crate::settings::config;
-use crate::walk::publish::{self, UNSENT};
-use crate::walk::workspace::Workspace;
+use crate::walk::publish::UNSENT;
+use crate::walk::workspace::{MOST_INLINED, Workspace};
 
-/// Methods at one address. The compilers inline 15 deep, and more for method handles.
-const MOST_INLINED: usize = 128;
 const PC_DESC_BYTES: u64 = 16;
 
 #[repr(C)]
@@ -33,11 +29,6 @@ pub struct Scopes {
     methods: u64,
     /// In the scope that was last read.
     position: u64,
-    depth: u64,
-    /// How many of the site's methods could not be described.
-    unnamed: u64,
-    hash: u64,
-    record: Record<[Frame; MOST_INLINED]>,
 }
 
 /// The part that stands for the methods at an address, and whether the tables have an entry for exactly that address.
@@ -110,12 +101,6 @@ impl Loop for Search<'_> {
 }
 
 impl Scopes {
-    /// Whether all methods of the last site have names.
-    #[inline(always)]
-    pub fn is_named(&self) -> bool {
-        self.unnamed == 0
-    }
-
     /// Has the next site be that of the compiled method alone, as in its prologue.
     #[inline(always)]
     pub fn clear(&mut self) {
@@ -126,8 +111,7 @@ impl Scopes {
 /// The site of the entry that was last found, if its scopes lead to the blob's own method.
 #[inline(always)]
 pub fn site(workspace: &mut Workspace, is_exact: bool) -> Option<Site> {
-    let scopes = &mut workspace.states.java.scopes;
-    (scopes.depth, scopes.unnamed, scopes.hash) = (0, 0, hash::mix(config!(seed), JAVA.bit()));
+    workspace.inlined.begin();
     for _ in 0..sys::opaque(MOST_INLINED as u64) {
         let address = next_java_scope(workspace);
         method::identify_java_method(workspace, address);
@@ -168,19 +152,14 @@ extern "C" fn add_java_scope(workspace: *mut Workspace, address: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return UNSENT };
     let Some(method) = workspace.states.java.recent.get(address) else { return UNSENT };
-    let super::State { layout, blob, scopes, .. } = &mut workspace.states.java;
-    let frame = Frame::new(JAVA, ObjectId(method.id), scopes.position);
-    scopes.record.body[sys::opaque(scopes.depth) as usize % MOST_INLINED] = frame;
-    (scopes.depth, scopes.hash) = (scopes.depth + 1, hash::mix(scopes.hash, frame.fingerprint()));
-    scopes.unnamed += u64::from(method.id == 0);
+    let super::State { layout, blob, scopes, .. } = &workspace.states.java;
+    workspace.inlined.add(Frame::new(JAVA, ObjectId(method.id), scopes.position));
     if scopes.scope != 0 {
         return MORE;
     } else if address != blob.header.u64(layout.nmethod_method) {
         return UNSENT;
     }
-    (scopes.record.header.kind, scopes.record.header.detail) = (kind::USER_STACK, 0);
-    let bytes = sys::opaque(scopes.depth).min(MOST_INLINED as u64) * size_of::<Frame>() as u64;
-    publish::send(hash::finish(scopes.hash), &mut scopes.record.header, bytes)
+    workspace.inlined.send()
 }
 
 /// The scope that it is inlined in, its method's number in the list, and its position.

@@ -3,6 +3,7 @@
 mod buffer;
 pub mod cache;
 pub mod description;
+mod inlined;
 mod recent;
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
@@ -20,6 +21,8 @@ use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
 pub use buffer::Buffer;
 use description::Description;
+use inlined::Inlined;
+pub use inlined::MOST_INLINED;
 pub use recent::{Met, Recent};
 
 /// One for each scratch slot. Userspace makes them when the first runtime joins. Like [windows](super::window), they come
@@ -44,9 +47,11 @@ pub struct Workspace {
     /// For whatever is needed only until the next call.
     pub buffer: Buffer<256>,
     text: Buffer<TEXT_BYTES>,
-    /// For the step whose last turn it is: its weave, and a window over its frames.
+    /// For the step whose last turn it is.
     pub weave: Weave,
+    /// For what a step reads in bulk. It is that step's only until its turn ends, or in a last turn, until that does.
     pub window: Window,
+    pub inlined: Inlined,
     pub(super) states: States,
     pub description: Description,
 }
@@ -75,6 +80,11 @@ impl Workspace {
     pub fn spend(&mut self, units: u64) -> Option<()> {
         self.budget -= units as i64;
         (self.budget >= 0).then_some(())
+    }
+
+    #[inline(always)]
+    pub fn budget_left(&self) -> i64 {
+        self.budget
     }
 
     /// The word at an address of the target. This overwrites the buffer.

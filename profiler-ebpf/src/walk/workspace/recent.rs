@@ -6,8 +6,9 @@
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
+use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
-use profiler_common::runtimes::RECENT_PER_CPU;
+use profiler_common::runtimes::{FrameKind, RECENT_PER_CPU};
 
 use crate::kernel::sys;
 use crate::tables::maps::{self, Map};
@@ -71,5 +72,16 @@ impl Recent {
         if let Some(entry) = self.entry(address) {
             *entry = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
         }
+    }
+
+    /// The frame that [`Self::set_frame`] has kept.
+    #[inline(always)]
+    pub fn frame(&self, address: u64) -> Option<Frame> {
+        self.get(address).map(|met| Frame::new(FrameKind::KERNEL, ObjectId(met.id), 0).advanced_by(met.detail))
+    }
+
+    #[inline(always)]
+    pub fn set_frame(&self, address: u64, frame: Frame) {
+        self.set(address, frame.object.0, frame.fingerprint().wrapping_sub(frame.object.0));
     }
 }

@@ -80,6 +80,7 @@ impl Tables {
             Place::File { .. } => Some("native"),
             Place::Kernel => Some("kernel"),
             Place::Managed(Language::Python) => Some("cpython"),
+            Place::Managed(Language::Node) => Some("v8js"),
             Place::Managed(Language::Php) => Some("php"),
             Place::Managed(Language::Ruby) => Some("ruby"),
             Place::Managed(Language::Java) => Some("jvm"),

@@ -69,6 +69,11 @@ impl<'a> Frames<'a> {
         self.entry(address).map(|(code, _)| code.clone())
     }
 
+    /// The code between one entry and the next.
+    pub fn gaps(&self) -> impl Iterator<Item = Range<u64>> {
+        self.entries.windows(2).map(|pair| pair[0].0.end..pair[1].0.start).filter(|gap| !gap.is_empty())
+    }
+
     /// Whether the function has anything on the stack when it gets to `address`.
     pub fn has_frame(&self, address: u64) -> Option<bool> {
         Some(self.cfa_at(address)? != self.at_entry)

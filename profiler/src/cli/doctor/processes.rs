@@ -33,7 +33,7 @@ fn describe(Surveyed { pid, builds, is_complete }: Surveyed) -> Vec<Process> {
     let process = |runtime, version, finding| Process { pid, name: name.to_string(), runtime, version, finding };
     if builds.is_empty() {
         let finding = match is_complete {
-            true => fine(format!("{name}: no Python, Java, Ruby or PHP; its stacks show native frames")),
+            true => fine(format!("{name}: no Python, Java, Node.js, Ruby or PHP; its stacks show native frames")),
             false => warning(format!("{name}: some of its files cannot be read"), "run as root"),
         };
         return vec![process("native", None, finding)];

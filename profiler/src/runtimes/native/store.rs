@@ -77,6 +77,10 @@ impl Store {
         built.map(drop)
     }
 
+    pub fn holds_runtime(&self, file: ObjectId) -> bool {
+        self.layouts.has_file(file)
+    }
+
     /// See [`Layouts::meet_process`].
     pub fn meet_process(&mut self, pid: u32, library: Option<Loaded>, note: &impl Fn(String)) {
         self.layouts.meet_process(pid, library, &mut self.worker, note);

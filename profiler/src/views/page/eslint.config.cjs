@@ -11,4 +11,5 @@ module.exports = [
     languageOptions: { globals: globals.browser },
     rules: { eqeqeq: "error", "prefer-const": "error", "no-restricted-properties": ["error", ...markup] },
   },
+  { files: ["tests/**"], languageOptions: { sourceType: "commonjs", globals: globals.node } },
 ];

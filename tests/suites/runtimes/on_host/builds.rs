@@ -71,7 +71,7 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
     let (python, java) = (installed("PROFILER_UNKNOWN_PYTHON"), installed("PROFILER_UNKNOWN_JAVA"));
     let (folder, python, java) = (tempfile::tempdir().unwrap(), python.to_str().unwrap(), java.to_str().unwrap());
     let (ruby, php) = (installed("PROFILER_UNKNOWN_RUBY"), installed("PROFILER_UNKNOWN_PHP"));
-    let source = folder.path().join("Nap.java");
+    let (node, source) = (installed("PROFILER_UNKNOWN_NODE"), folder.path().join("Nap.java"));
     fs::write(&source, "class Nap { public static void main(String[] a) throws Exception { Thread.sleep(500); } }")
         .unwrap();
     Run::ok(Command::new(format!("{java}c")).arg(&source));
@@ -80,6 +80,7 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
         ("HotSpot 25.", vec![java, "-Xshare:off", "-cp", folder.path().to_str().unwrap(), "Nap"]),
         ("Ruby 2.7", vec![ruby.to_str().unwrap(), "-e", "5_000_000.times {}"]),
         ("PHP 8.0", vec![php.to_str().unwrap(), "-r", "for ($turn = 0; $turn < 50000000; $turn++);"]),
+        ("Node.js with V8 9.4", vec![node.to_str().unwrap(), "-e", "for (let turn = 0; turn < 5e8; turn++);"]),
     ];
     for (version, command) in commands {
         let profile = record_command(&command);
@@ -87,6 +88,32 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
         assert!(profile.notes().iter().any(names_it), "{:?}", profile.notes());
         profile.assert_share(1.0, |stack| stack.managed().is_empty());
     }
+}
+
+/// Tools that bundle an application with Node.js give the program another name.
+#[test]
+fn node_can_have_another_name() {
+    let (folder, node) = (tempfile::tempdir().unwrap(), debians("node"));
+    let node = Runtime { program: folder.path().join("tool"), ..node };
+    fs::copy(debians("node").program, &node.program).unwrap();
+    crate::alike::assert_plays(&node, &node.record("split", 2.0), &["split", "Cart.checkout"]);
+}
+
+#[test]
+fn one_capture_of_a_cgroup_names_every_runtime_and_a_native_program() {
+    let (cgroup, runtimes) = (Cgroup::new("all"), KINDS.map(debians));
+    let commands = runtimes.iter().map(|runtime| runtime.words("split", 1.0));
+    let mut playing = Vec::from_iter(commands.map(|words| Gated::start(cgroup.command(&words[0]).args(&words[1..]))));
+    let live = Live::start(["record", "-F", "499", "-G", cgroup.path()]);
+    playing.iter_mut().for_each(|process| drop(process.work()));
+    Run::ok(cgroup.command(workload("two_branches")).stdin(std::process::Stdio::null()));
+    let profile = live.stop();
+    for runtime in runtimes {
+        let is_it = |stack: &Stack| stack.is_whole_and_named() && runtime.passes(stack, &["split", "Cart.checkout"]);
+        assert!(profile.count(is_it) > 200, "{}\n{}", runtime.kind, profile.stderr);
+    }
+    let native = profile.count(|stack| stack.passes(&["_start", "main", "computes", "counts"]));
+    assert!(native > 200, "{native}\n{}", profile.stderr);
 }
 
 #[test]
@@ -104,6 +131,7 @@ fn each_runtime_can_be_turned_off() {
         (" Java,", &["java"]),
         ("python", &["python"]),
         ("PHP, ruby", &["ruby", "php"]),
+        ("Node", &["node"]),
         ("none", &[]),
     ] {
         let profile = capture(["record", "-F", "999", "--duration", "500ms", "--runtimes", list, "-G", cgroup.path()]);
@@ -125,7 +153,8 @@ fn doctor_gives_each_process_its_runtime_and_version() {
     for runtime in each_of_all() {
         let process = runtime.start("split", 0.0);
         let said = Run::ok(Command::new(&runtime.program).arg("--version")).stdout;
-        let mut version = said.split_whitespace().nth(1).unwrap().split('p').next().unwrap();
+        let of_node = format!("Node.js {} ", said[1..].split('.').next().unwrap());
+        let mut version = said.split_whitespace().nth(1).map_or(&*of_node, |word| word.split('p').next().unwrap());
         // Older builds do not export their third number.
         if version.starts_with("3.9.") || version.starts_with("3.10.") {
             version = version.rsplit_once('.').unwrap().0;
@@ -139,7 +168,7 @@ fn doctor_gives_each_process_its_runtime_and_version() {
     let _python = cgroup.spawn(cgroup.command(python).args(["-c", "import time; time.sleep(600)"]));
     let text = Run::ok(profiler().args(["doctor", "-G", cgroup.path()])).stdout;
     assert!(
-        text.contains("sleep: no Python, Java, Ruby or PHP")
+        text.contains("sleep: no Python, Java, Node.js, Ruby or PHP")
             && text.contains("Python 3.8; its stacks show only native"),
         "{text}"
     );

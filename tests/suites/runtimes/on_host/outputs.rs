@@ -28,6 +28,7 @@ fn a_frame_has_its_file_and_line() {
             "java/com/shop/Cart.java",
             "ruby/shop/cart.rb",
             "php/shop/cart.php",
+            "node/shop/cart.js",
         ]);
         let row = top.lines().find(|row| row.contains(&runtime.name("Cart.total"))).expect(&top);
         let place = format!("{}:{}", file.split_once('/').unwrap().1, line_with("total's line", file));
@@ -38,15 +39,23 @@ fn a_frame_has_its_file_and_line() {
 #[test]
 fn people_see_the_application_and_scripts_see_every_frame() {
     for runtime in KINDS.map(debians) {
-        let own = runtime.choose(["_PyEval_EvalFrameDefault", "JavaCalls::call_helper", "rb_vm_exec", "execute_ex"]);
+        let own = runtime.choose([
+            "_PyEval_EvalFrameDefault",
+            "JavaCalls::call_helper",
+            "rb_vm_exec",
+            "execute_ex",
+            "napi_call_function",
+        ]);
         let saved = tempfile::NamedTempFile::with_suffix(".pb.gz").unwrap();
         let path = saved.path().to_str().unwrap();
         let recorded = runtime.capture("callback", 0.5, &["record", "-F", "999", "-o", path]);
         let report = |args: &[&str]| Run::ok(profiler().args(["report", path, "-n", "9999"]).args(args));
         assert_eq!(report(&["--format", "json"]).profile().json["stacks"], recorded.json["stacks"]);
 
-        let (function, native) =
-            (runtime.name("callback"), runtime.choose(["qsort_r", "Java_com_shop", "qsort_r", "__libc_start_main"]));
+        let (function, native) = (
+            runtime.name("callback"),
+            runtime.choose(["qsort_r", "Java_com_shop", "qsort_r", "__libc_start_main", "call_back"]),
+        );
         let shows = |args: &[&str]| {
             let stacks = report(args).stdout;
             let stacks = if args.contains(&"folded") {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use profiler_tests::runtimes::{debians, installed};
 use profiler_tests::services::Service;
-use profiler_tests::{Live, Profile, Run, Stack, assert_same_share, capture, http_get, wait_until};
+use profiler_tests::{Live, Profile, Run, Stack, assert_same_share, capture, http_get, wait_for_port, wait_until};
 
 /// Samples by innermost function.
 type Hottest = BTreeMap<String, f64>;
@@ -15,12 +15,12 @@ fn record(service: &Service) -> Live {
     Live::start(["record", "-F", "999", "--container", &service.container.name])
 }
 
-/// Waits until Tomcat's threads have used this much more CPU time. On a busy machine the compilers take most of it at first.
-fn serve_for(service: &Service, seconds: u64) {
+/// Waits until the threads of this name have used this much more CPU time. On a busy machine the compilers take most of it at first.
+fn serve_for(service: &Service, name: &str, seconds: u64) {
     let threads = format!("/proc/{}/task", service.first_pid());
     let used_ns = || {
-        let read = |thread: &fs::DirEntry, name| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
-        let serving = fs::read_dir(&threads).unwrap().flatten().filter(|it| read(it, "comm").starts_with("http-nio"));
+        let read = |thread: &fs::DirEntry, file| fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+        let serving = fs::read_dir(&threads).unwrap().flatten().filter(|it| read(it, "comm").starts_with(name));
         serving.filter_map(|thread| read(&thread, "schedstat").split(' ').next()?.parse::<u64>().ok()).sum::<u64>()
     };
     let start = used_ns();
@@ -38,9 +38,19 @@ fn assert_whole(profile: &Profile, function: &str) {
     profile.assert_adds_up();
 }
 
+fn parsed(folded: &str) -> impl Iterator<Item = (Vec<&str>, f64)> {
+    let lines = folded.lines().filter_map(|line| line.rsplit_once(' '));
+    lines.map(|(stack, samples)| (stack.split(';').collect(), samples.parse().unwrap()))
+}
+
 /// Compares the samples inside `within`, since the peers count the time in system calls differently. `common` turns a frame
 /// of either tool into the name that both have for it.
-fn compare(profile: &Profile, folded: &str, within: &str, common: impl Fn(&str) -> Option<String>) {
+fn compare<'a>(
+    stacks: impl Iterator<Item = Stack<'a>>,
+    folded: &str,
+    within: &str,
+    common: impl Fn(&str) -> Option<String>,
+) {
     let add = |hottest: &mut Hottest, frames: Vec<&str>, samples: f64| {
         let names: Vec<_> = frames.into_iter().filter_map(&common).collect();
         if names.iter().any(|name| name == within) {
@@ -48,10 +58,8 @@ fn compare(profile: &Profile, folded: &str, within: &str, common: impl Fn(&str) 
         }
     };
     let (mut ours, mut theirs) = (Hottest::new(), Hottest::new());
-    profile.stacks().for_each(|stack: Stack| add(&mut ours, stack.managed(), stack.samples as f64));
-    for (stack, samples) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
-        add(&mut theirs, stack.split(';').collect(), samples.parse().unwrap());
-    }
+    stacks.for_each(|stack| add(&mut ours, stack.managed(), stack.samples as f64));
+    parsed(folded).for_each(|(frames, samples)| add(&mut theirs, frames, samples));
     let [all_ours, all_theirs] = [&ours, &theirs].map(|hottest| hottest.values().sum::<f64>());
     assert!(all_ours >= 500.0 && all_theirs >= 500.0, "{all_ours} samples here, and {all_theirs} there");
     for hottest in [&theirs, &ours] {
@@ -79,7 +87,7 @@ fn django_under_gunicorn_is_whole_and_agrees_with_py_spy() {
         let (function, file) = frame.strip_suffix(')')?.split_once(" (")?;
         Some(format!("{} {}", function.rsplit('.').next()?, file.rsplit('/').next()?))
     };
-    compare(&profile, &fs::read_to_string(folded).unwrap(), "cart site.py", common);
+    compare(profile.stacks(), &fs::read_to_string(folded).unwrap(), "cart site.py", common);
 }
 
 #[test]
@@ -87,7 +95,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     let service = Service::spring();
     let live = record(&service);
     let _load = service.load();
-    serve_for(&service, 4);
+    serve_for(&service, "http-nio", 4);
     assert_whole(&live.stop(), "com.shop.Service.cart");
 
     // The peer changes how the VM compiles, so it comes only now.
@@ -97,7 +105,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
     };
     agent("start,event=ctimer,interval=1ms");
     let live = record(&service);
-    serve_for(&service, 13);
+    serve_for(&service, "http-nio", 13);
     let profile = live.stop();
     agent("stop,collapsed,dot,ann,norm,file=/out/peer");
     let folded = service.folder.path().join("peer");
@@ -108,7 +116,7 @@ fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() 
         let java = ["_[j]", "_[i]", "_[0]", "_[1]"].iter().find_map(|mark| frame.strip_suffix(mark));
         java.or(Some(frame).filter(|frame| is_method(frame))).map(without_lambda_number)
     };
-    compare(&profile, &fs::read_to_string(folded).unwrap(), "com.shop.Service.cart", common);
+    compare(profile.stacks(), &fs::read_to_string(folded).unwrap(), "com.shop.Service.cart", common);
 }
 
 /// The peer keeps the number in `Service$$Lambda$908.apply`, which differs from run to run.
@@ -126,6 +134,47 @@ fn is_method(frame: &str) -> bool {
     ["java.", "javax.", "jakarta.", "jdk.", "sun.", "com.", "org."].iter().any(|package| frame.starts_with(package))
 }
 
+#[test]
+fn express_is_whole_and_agrees_with_cpu_prof() {
+    let record_for = |service: &Service, seconds| {
+        wait_for_port(service.port);
+        let (live, _load) = (record(service), service.load());
+        serve_for(service, "node site", seconds);
+        live.stop()
+    };
+    let profile = record_for(&Service::express(), 4);
+    assert!(profile.count(|stack| stack.has("cart (shop/site.js)")) > 200);
+    // Between two requests the thread runs no JavaScript.
+    let is_in_script =
+        |stack: &Stack| stack.is_request_thread() && (stack.has("[truncated]") || !stack.managed().is_empty());
+    profile.assert_among(is_in_script, 0.99, |stack| stack.is_whole_and_named());
+
+    // The peer gives the time of an inlined function to its caller.
+    let service = Service::express_with("--no-turbo-inlining --cpu-prof --cpu-prof-dir=/out --cpu-prof-name=peer");
+    let (profile, saved) = (record_for(&service, 6), service.folder.path().join("peer"));
+    http_get(service.port, "/end", "");
+    let read = || serde_json::from_slice(&fs::read(&saved).ok()?).ok();
+    wait_until("Node.js has written its profile", || read().is_some());
+    // The peer gives the collector's time to no function, and knows only some of the built-ins.
+    let stacks =
+        profile.stacks().filter(|stack| !stack.frames.iter().any(|name| name.contains("Heap::CollectGarbage")));
+    let common = |frame: &str| Some(frame.strip_suffix("site.js)")?.split(' ').next()?.to_owned());
+    compare(stacks, &folded_cpu_profile(&read().unwrap()), "page", common);
+}
+
+/// A profile of `--cpu-prof` is a tree, with the samples that end in each node.
+fn folded_cpu_profile(profile: &serde_json::Value) -> String {
+    let (mut callers, mut folded) = (BTreeMap::<u64, String>::new(), String::new());
+    for node in profile["nodes"].as_array().unwrap() {
+        let [name, url] = ["functionName", "url"].map(|key| node["callFrame"][key].as_str().unwrap());
+        let stack = format!("{}{name} ({url})", callers.remove(&node["id"].as_u64().unwrap()).unwrap_or_default());
+        let children = node["children"].as_array().into_iter().flatten();
+        callers.extend(children.map(|child| (child.as_u64().unwrap(), format!("{stack};"))));
+        folded += &format!("{stack} {}\n", node["hitCount"]);
+    }
+    folded
+}
+
 /// stackprof and Excimer take a sample only when the interpreter next looks for interrupts, which moves it from one small
 /// function to another. So this compares the functions inside `within` that take a quarter of its time or more, with all
 /// that they call.
@@ -136,9 +185,7 @@ fn compare_large(profile: &Profile, folded: &str, within: &str, common: impl Fn(
     };
     let (mut ours, mut theirs) = (Hottest::new(), Hottest::new());
     profile.stacks().for_each(|stack: Stack| add(&mut ours, stack.managed(), stack.samples as f64));
-    for (stack, samples) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
-        add(&mut theirs, stack.split(';').collect(), samples.parse().unwrap());
-    }
+    parsed(folded).for_each(|(frames, samples)| add(&mut theirs, frames, samples));
     let (all_ours, all_theirs) = (ours.remove(within).unwrap(), theirs.remove(within).unwrap());
     let large: Vec<_> = theirs.iter().filter(|&(_, &samples)| 4.0 * samples >= all_theirs).collect();
     assert!(all_ours >= 500.0 && all_theirs >= 300.0 && large.len() >= 5, "{all_ours} here, {all_theirs} there");
