@@ -20,8 +20,9 @@ pub mod piece {
     pub const UTF_16: u64 = 2;
 }
 
-/// In place of a function's first line: it is the code of a script that is outside any function.
+/// In place of a function's first line: it is the code of a script that is outside any function, or it has no script.
 pub const TOP_LEVEL: u64 = u64::MAX;
+pub const NO_SCRIPT: u64 = u64::MAX - 1;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -79,5 +80,7 @@ pub struct Layout {
     pub type_of_scope: u16,
     pub type_of_script: u16,
     pub type_of_debug_info: u16,
-    pub padding: u16,
+
+    /// The marker of the frame by which JavaScript calls a built-in function that is written in C++.
+    pub builtin_exit: u16,
 }

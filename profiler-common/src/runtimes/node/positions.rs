@@ -43,6 +43,12 @@ impl Search {
         Self { found: Position(0), left: offset.wrapping_add(1), number: 0, bits: 0, is_position: 0 }
     }
 
+    /// How far the offset lies after the table's last entry, once the search has come to that.
+    #[inline(always)]
+    pub const fn overshoot(&self) -> i64 {
+        self.left
+    }
+
     /// Says whether the search goes on.
     #[inline(always)]
     pub fn feed(&mut self, byte: u64) -> bool {

@@ -7,7 +7,7 @@ use profiler_common::runtimes::node::Layout;
 
 use super::heap::{self, is_object, member};
 use super::optimised;
-use crate::kernel::sys::{self, Loop};
+use crate::kernel::sys::Loop;
 use crate::walk::workspace::Workspace;
 
 /// Values of [`Code::kind`].
@@ -15,10 +15,10 @@ pub const NOT_FOUND: u64 = 0;
 pub const REGEXP: u64 = 3;
 
 /// The code after a header starts at a multiple of this.
-const ALIGNMENT: u64 = 32;
+pub const ALIGNMENT: u64 = 32;
 const LONGEST_CODE: u64 = 512 << 10;
-/// A jump table can look like a header.
-const MOST_CANDIDATES: u64 = 8;
+/// A jump table can look like a header, and so can each part of a pool of constants on arm64.
+const MOST_CANDIDATES: u64 = 256;
 
 #[repr(C)]
 pub struct Code {
@@ -31,9 +31,9 @@ pub struct Code {
     pub data: u64,
     pub positions: u64,
     pub shared: u64,
-    /// Where the search is, and where it gives up.
+    /// Where the search is, and how many more candidates it may try.
     header: u64,
-    limit: u64,
+    candidates: u64,
 }
 
 impl Code {
@@ -55,23 +55,18 @@ pub extern "C" fn find_node_code(workspace: *mut Workspace, address: u64) -> u64
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
     let super::State { layout, code, .. } = &mut workspace.states.node;
     code.header = (address & !(ALIGNMENT - 1)).wrapping_sub(layout.header_bytes.into()).wrapping_add(ALIGNMENT);
-    code.limit = address.wrapping_sub(LONGEST_CODE);
+    code.candidates = MOST_CANDIDATES;
     workspace.window.clear();
-    for _ in 0..sys::opaque(MOST_CANDIDATES) {
-        Search(workspace).repeat((LONGEST_CODE / ALIGNMENT) as u32);
-        let header = workspace.states.node.code.header;
-        if header == 0 {
-            break;
-        }
-        if heap::type_of_node_object(workspace, header + 1) == workspace.states.node.layout.type_of_header.into() {
-            read_node_code(workspace, address);
-            break;
-        }
+    Search(workspace).repeat((LONGEST_CODE / ALIGNMENT) as u32);
+    if workspace.states.node.code.candidates == FOUND {
+        read_node_code(workspace, address);
     }
     0
 }
 
-/// Goes back to the next place that may be a header, which begins with two addresses. Sets it to 0 if there is none.
+const FOUND: u64 = u64::MAX;
+
+/// Goes back by one place at which a header may be. A header begins with two addresses.
 struct Search<'a>(&'a mut Workspace);
 
 impl Loop for Search<'_> {
@@ -79,18 +74,20 @@ impl Loop for Search<'_> {
     fn round(&mut self, _: u32) -> bool {
         let header = self.0.states.node.code.header.wrapping_sub(ALIGNMENT);
         self.0.states.node.code.header = header;
-        if !self.0.window.holds(header, 16) {
-            let start = header & !4095;
-            if header <= self.0.states.node.code.limit
-                || self.0.spend(8).is_none()
-                || self.0.window.fill(start, header - start + 16).is_none()
-            {
-                self.0.states.node.code.header = 0;
-                return false;
-            }
+        let start = header & !4095;
+        if !self.0.window.holds(header, 16)
+            && self.0.spend(64).and_then(|()| self.0.window.fill(start, header - start + 16)).is_none()
+        {
+            return false;
         }
         // The first has no tag if the collector has moved the code.
-        !(is_object(self.0.window.word_with(header) | 1) && is_object(self.0.window.word_with(header + 8)))
+        if !is_object(self.0.window.word_with(header) | 1) || !is_object(self.0.window.word_with(header + 8)) {
+            return true;
+        }
+        let kind = heap::type_of_node_object(self.0, header + 1);
+        let super::State { layout, code, .. } = &mut self.0.states.node;
+        code.candidates = if kind == layout.type_of_header.into() { FOUND } else { code.candidates - 1 };
+        code.candidates != FOUND && code.candidates != 0
     }
 }
 

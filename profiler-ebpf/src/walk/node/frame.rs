@@ -18,6 +18,9 @@ pub const FUNCTION: u64 = 16;
 pub const BYTECODE: u64 = 32;
 pub const BYTECODE_OFFSET: u64 = 40;
 
+/// How far above its frame pointer the exit frame of a built-in has that function.
+const CALLED_BUILTIN: u64 = 24;
+
 /// A frame that is not of JavaScript has a *marker* in place of the context, which is twice the number of its type.
 const ENTRY: u64 = 2;
 const CONSTRUCT_ENTRY: u64 = 4;
@@ -49,6 +52,12 @@ impl Slots {
         self.context != 0 && (self.function != 0 || !is_object(self.context))
     }
 
+    /// A frame of baseline code has the bytecode too, but an object in place of the offset.
+    #[inline(always)]
+    pub fn may_be_interpreted(&self) -> bool {
+        is_object(self.bytecode) && self.bytecode_offset as u32 == 0
+    }
+
     /// Whether it is the frame by which C++ calls JavaScript.
     #[inline(always)]
     pub fn is_entry(&self) -> bool {
@@ -71,7 +80,14 @@ pub extern "C" fn read_node_frame(scratch: *mut Scratch, window: *mut Window, wo
     else {
         return STOP;
     };
-    read(&scratch.registers, window, &mut workspace.states.node.slots).map_or(STOP, |()| GO_ON)
+    let super::State { layout, slots, .. } = &mut workspace.states.node;
+    if read(&scratch.registers, window, slots).is_none() {
+        return STOP;
+    }
+    if slots.context == layout.builtin_exit.into() {
+        slots.function = window.read(scratch.registers.fp.wrapping_add(CALLED_BUILTIN)).unwrap_or(0);
+    }
+    GO_ON
 }
 
 #[inline(always)]
@@ -98,7 +114,7 @@ pub extern "C" fn leave_node_frame(scratch: *mut Scratch, workspace: *mut Worksp
     if state.role != role::UNKNOWN || state.found.kind() == NODE {
         scratch.push(state.found);
     }
-    if state.key != 0 && state.found.object != ObjectId::NONE {
+    if state.key != 0 && state.isolate != 0 && state.found.object != ObjectId::NONE {
         state.recent.set_frame(state.key, state.found);
     }
     let is_entry = state.slots.is_entry();

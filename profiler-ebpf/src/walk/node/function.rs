@@ -5,7 +5,7 @@
 
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::runtimes::node::positions::Position;
-use profiler_common::runtimes::node::{TOP_LEVEL, object};
+use profiler_common::runtimes::node::{NO_SCRIPT, TOP_LEVEL, object};
 
 use super::heap::{self, integer, is_object, member, type_of_node_object};
 use super::{NODE, easy, lines, positions, strings};
@@ -60,6 +60,17 @@ pub fn name(workspace: &mut Workspace, shared: u64) {
     state.found = Frame::new(NODE, state.function.id, 0);
 }
 
+/// Makes the function that an exit frame calls the frame that is found, if it is a built-in and not one of an addon.
+#[inline(always)]
+pub fn name_called_builtin(workspace: &mut Workspace) {
+    let shared = shared_of_frame(workspace);
+    name(workspace, shared);
+    let state = &mut workspace.states.node;
+    if state.function.id == ObjectId::NONE || is_object(state.function.data) {
+        state.found = state.own;
+    }
+}
+
 /// Gives the frame that was found its line and its key, if the function is sure to be what returns to `pc`.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -72,6 +83,8 @@ pub extern "C" fn complete_node_caller(workspace: *mut Workspace, pc: u64) -> u6
         if data == code.object { pc } else { 0 }
     } else if !is_object(data) {
         if *is_builtin != 0 && function.script == 0 { easy::key_of_builtin(pc, slots.function) } else { 0 }
+    } else if !slots.may_be_interpreted() {
+        0
     } else if data == bytecode || member(workspace, data, layout.code_data) == bytecode {
         // The frame's offset counts from the reference to the array.
         let super::State { layout, slots, .. } = &workspace.states.node;
@@ -165,6 +178,7 @@ fn read(workspace: &mut Workspace, shared: u64) -> Option<()> {
 fn describe(workspace: &mut Workspace, shared: u64) -> Option<ObjectId> {
     (find_node_name(workspace, shared) != 0).then_some(())?;
     let line = match workspace.states.node.function.start {
+        _ if workspace.states.node.function.script == 0 => NO_SCRIPT,
         0 => TOP_LEVEL,
         start => lines::find_node_line(workspace, start),
     };
@@ -172,7 +186,9 @@ fn describe(workspace: &mut Workspace, shared: u64) -> Option<ObjectId> {
     workspace.description.add_number(workspace.states.node.function.kind);
     workspace.description.add_number(line);
     strings::describe(workspace, workspace.states.node.function.name)?;
-    let path = member(workspace, workspace.states.node.function.script, SCRIPT_NAME);
+    let script = workspace.states.node.function.script;
+    let path = member(workspace, script, SCRIPT_NAME);
+    (path != 0 || script == 0).then_some(())?;
     strings::describe(workspace, path)?;
     let id = workspace.announce(NODE)?;
     if workspace.states.node.lines.is_complete() {
@@ -215,19 +231,19 @@ fn read_scope(workspace: &mut Workspace, scope: u64) -> Option<()> {
     let before = if count < MOST_LISTED_NAMES { count } else { 1 } + count + u64::from(flags & HAS_CLASS_VARIABLE != 0);
     let mut offset = u64::from(layout.scope_variables) + 8 * before;
     if flags & HAS_NAME != 0 {
-        let name = member(workspace, scope, offset);
-        workspace.states.node.function.name = if strings::is_empty(workspace, name) { 0 } else { name };
+        let name = heap::read(workspace, scope, offset)?;
+        workspace.states.node.function.name = if strings::is_empty(workspace, name)? { 0 } else { name };
         offset += 16;
     }
     if flags & HAS_INFERRED_NAME != 0 {
         if workspace.states.node.function.name == 0 {
-            workspace.states.node.function.name = member(workspace, scope, offset);
+            workspace.states.node.function.name = heap::read(workspace, scope, offset)?;
             workspace.states.node.function.kind = object::INFERRED;
         }
         offset += 8;
     }
     let fixed = workspace.states.node.layout.scope_position;
     workspace.states.node.function.start =
-        member(workspace, scope, if fixed == 0 { offset } else { fixed.into() }) >> 32;
+        heap::read(workspace, scope, if fixed == 0 { offset } else { fixed.into() })? >> 32;
     Some(())
 }

@@ -27,7 +27,7 @@ const UNREADABLE: u64 = u64::MAX;
 
 #[repr(C)]
 pub struct Lines {
-    /// 1 if a line was not found that may be at another time.
+    /// 1 if a line or a position was not found that may be at another time.
     is_pending: u64,
     source: u64,
     width: Width,
@@ -41,6 +41,12 @@ impl Lines {
     #[inline(always)]
     pub fn begin(&mut self) {
         self.is_pending = 0;
+    }
+
+    /// Something could not be read, so what was found must not be kept.
+    #[inline(always)]
+    pub fn set_pending(&mut self) {
+        self.is_pending = 1;
     }
 
     /// Whether the answers since [`Self::begin`] are final.

@@ -165,6 +165,7 @@ pub fn list_frames(workspace: &mut Workspace, entry: u64) {
     let frames = &mut workspace.states.node.frames;
     if frames.left != 0 {
         frames.count = 0;
+        workspace.states.node.lines.set_pending();
     }
 }
 

@@ -104,14 +104,16 @@ pub extern "C" fn step_node(scratch: *mut Scratch, window: *mut Window, workspac
 extern "C" fn place_node_code(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return NATIVE };
-    if !scratch.turns.has_begun(NODE) {
+    if !scratch.turns.has_begun(NODE) || workspace.states.node.file == ObjectId::NONE {
         begin(scratch, workspace);
     }
     let (state, mapping) = (&mut workspace.states.node, &scratch.mapping);
-    let mut own = mapping.frame_at(scratch.registers.instruction());
+    // The deoptimiser makes frames that return to the very start of a built-in, which is aligned.
+    let pc = scratch.registers.pc;
+    let mut own = mapping.frame_at(if pc % code::ALIGNMENT == 0 { pc } else { scratch.registers.instruction() });
     let Layout { builtins, builtins_len, .. } = state.layout;
     // V8 wants its built-ins near the code that it generates. It maps them there again, or older versions copy them.
-    if own.kind() == FrameKind::GENERATED && mapping.len() == builtins_len.next_multiple_of(4096) {
+    if own.kind() == FrameKind::GENERATED && mapping.len().abs_diff(builtins_len) < 4096 {
         own = Frame::new(FrameKind::NATIVE, state.file, builtins + own.position() - mapping.first.position());
     }
     let is_builtin = own.kind() == FrameKind::NATIVE;
@@ -159,7 +161,7 @@ extern "C" fn name_node_frame(scratch: *mut Scratch, workspace: *mut Workspace) 
     if state.is_builtin == 0 && state.role != role::UNKNOWN && !state.slots.is_webassembly() {
         code::find_node_code(workspace, scratch.registers.instruction());
     }
-    let state = &mut workspace.states.node;
+    let (has_budget, state) = (workspace.budget_left() > 0, &mut workspace.states.node);
     let (is_first, is_optimised) = (state.role == role::FIRST, state.code.is_optimised(&state.layout));
     if state.code.kind == code::REGEXP {
         workspace.description.begin();
@@ -183,7 +185,9 @@ extern "C" fn name_node_frame(scratch: *mut Scratch, workspace: *mut Workspace) 
     } else if is_optimised {
         function::name(workspace, workspace.states.node.code.shared);
         return if workspace.states.node.slots.is_complete() && is_first { FRAMELESS } else { GO_ON };
-    } else if state.role == role::CALLER && !state.slots.is_entry() && state.is_builtin != 0 {
+    } else if state.slots.context == state.layout.builtin_exit.into() {
+        function::name_called_builtin(workspace);
+    } else if state.role == role::CALLER && !state.slots.is_entry() && has_budget {
         state.key = scratch.registers.pc;
     }
     GO_ON

@@ -29,6 +29,8 @@ const ENTRY_ADDRESS: u64 = 2;
 
 pub const NO_ENTRY: u64 = u64::MAX;
 pub const EXIT_BYTES: u64 = 4;
+/// The bytes of code between the entry of a call and its return address, at most.
+const LONGEST_CALL: i64 = 32;
 const INLINED_CALL_BYTES: u64 = 16;
 const WRAPPED: u64 = 8;
 /// The tag of a weak reference has this bit too.
@@ -173,7 +175,9 @@ fn position(workspace: &mut Workspace) -> Option<Position> {
         Some(entry) => integer(of_entry(workspace, entry, ENTRY_ADDRESS)) - 1,
         None => site.offset as i64,
     };
-    Some(Position(positions::find_node_position(workspace, workspace.states.node.code.positions, offset)))
+    let position = positions::find_node_position(workspace, workspace.states.node.code.positions, offset);
+    // The slow paths of write barriers and the like come last, and have no entries.
+    (workspace.states.node.table.search.overshoot() <= LONGEST_CALL).then_some(Position(position))
 }
 
 /// Moves on to the function that the last one is inlined in, and gives its `SharedFunctionInfo`.

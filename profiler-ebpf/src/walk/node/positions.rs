@@ -2,7 +2,7 @@
 
 use profiler_common::runtimes::node::positions::Search;
 
-use super::heap::{ARRAY_DATA, ARRAY_LEN, integer, member};
+use super::heap::{self, ARRAY_DATA, ARRAY_LEN, integer, is_object};
 use crate::kernel::sys::{self, Loop};
 use crate::walk::workspace::Workspace;
 
@@ -13,7 +13,7 @@ pub struct Table {
     /// The bytes that have not been read yet.
     address: u64,
     left: u64,
-    search: Search,
+    pub search: Search,
 }
 
 /// The position for an offset in the code, which is 0 if `table` has none or is no table.
@@ -23,7 +23,11 @@ pub extern "C" fn find_node_position(workspace: *mut Workspace, table: u64, offs
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
     // In place of a table that was never made there is `undefined`, which has a large number there.
-    let len = integer(member(workspace, table, ARRAY_LEN)) as u64;
+    let len = heap::read(workspace, table, ARRAY_LEN);
+    if len.is_none() && is_object(table) {
+        workspace.states.node.lines.set_pending();
+    }
+    let len = integer(len.unwrap_or(0)) as u64;
     if len == 0 || len > LONGEST_TABLE {
         return 0;
     }
@@ -45,6 +49,7 @@ impl Loop for Words<'_> {
             && self.0.spend(1 + left.min(4096) / 16).and_then(|()| self.0.window.fill(address, left)).is_none()
         {
             self.0.states.node.table.search.found.0 = 0;
+            self.0.states.node.lines.set_pending();
             return false;
         }
         let (mut word, table) = (self.0.window.word_with(address), &mut self.0.states.node.table);

@@ -3,7 +3,7 @@
 use profiler_common::runtimes::node::newlines::Width;
 use profiler_common::runtimes::node::piece;
 
-use super::heap::{self, integer, is_object, member};
+use super::heap::{self, integer, is_object};
 use crate::kernel::sys::{self, Loop};
 use crate::walk::workspace::Workspace;
 
@@ -68,8 +68,9 @@ pub fn is_string(kind: u64) -> bool {
 }
 
 #[inline(always)]
-pub fn is_empty(workspace: &mut Workspace, string: u64) -> bool {
-    member(workspace, string, LEN) >> 32 == 0
+pub fn is_empty(workspace: &mut Workspace, string: u64) -> Option<bool> {
+    // A function with no name may have 0 there.
+    if string == 0 { Some(true) } else { heap::read(workspace, string, LEN).map(|word| word >> 32 == 0) }
 }
 
 /// Reads the next string that is waiting. That gives a piece, or more strings to read. Says whether it could.

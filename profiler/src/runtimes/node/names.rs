@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use encoding_rs::UTF_16LE;
 use percent_encoding::percent_decode_str;
-use profiler_common::runtimes::node::{TOP_LEVEL, object, piece};
+use profiler_common::runtimes::node::{NO_SCRIPT, TOP_LEVEL, object, piece};
 
 use crate::profile::{Frame, Language, Place, Symbol};
 use crate::runtimes::{Description, paths};
@@ -60,8 +60,8 @@ fn name(own: &str, is_named: bool, path: Option<&str>, first_line: u64) -> Strin
     match (path.map(short), first_line) {
         (Some(file), _) if is_named => format!("{own} ({file})"),
         (None, _) if is_named => own.into(),
-        (None, TOP_LEVEL) => BUILTIN.into(),
-        (Some(file), TOP_LEVEL) => format!("<module> ({file})"),
+        (_, NO_SCRIPT) => BUILTIN.into(),
+        (file, TOP_LEVEL) => format!("<module> ({})", file.as_deref().unwrap_or("eval")),
         (file, 0) => format!("{own} ({})", file.as_deref().unwrap_or("eval")),
         (file, line) => format!("{own} ({}:{line})", file.as_deref().unwrap_or("eval")),
     }
@@ -85,7 +85,8 @@ mod tests {
             );
         }
         assert_eq!(named("emit", "node:internal/streams/legacy", 9), "emit (node:internal/streams/legacy)");
-        assert_eq!([name("map", true, None, TOP_LEVEL), name("", false, None, 2)], ["map", "<anonymous> (eval:2)"]);
+        assert_eq!([name("map", true, None, NO_SCRIPT), name("", false, None, 2)], ["map", "<anonymous> (eval:2)"]);
+        assert_eq!([NO_SCRIPT, TOP_LEVEL].map(|line| name("", false, None, line)), [BUILTIN, "<module> (eval)"]);
         assert_eq!(name("routes", false, Some("/srv/shop/site.js"), 7), "routes (shop/site.js:7)");
     }
 

@@ -74,6 +74,7 @@ fn of_version(version: &str, is_x86: bool) -> Option<(u32, Layout)> {
         type_of_scope: 256,
         type_of_script: 170,
         type_of_debug_info: 156,
+        builtin_exit: 44,
         ..Layout::default()
     };
     let node_20 = Layout {
@@ -87,6 +88,7 @@ fn of_version(version: &str, is_x86: bool) -> Option<(u32, Layout)> {
         type_of_scope: 261,
         type_of_script: 167,
         type_of_debug_info: 153,
+        builtin_exit: 50,
         ..node_18
     };
     let node_22 = Layout {
@@ -103,6 +105,7 @@ fn of_version(version: &str, is_x86: bool) -> Option<(u32, Layout)> {
         type_of_shared: 274,
         type_of_scope: 272,
         type_of_debug_info: 0,
+        builtin_exit: 52,
         ..node_20
     };
     let node_24 = Layout {
@@ -123,6 +126,7 @@ fn of_version(version: &str, is_x86: bool) -> Option<(u32, Layout)> {
         type_of_header: 192,
         type_of_shared: 282,
         type_of_scope: 280,
+        builtin_exit: 54,
         ..node_22
     };
     let known = [("10.2.", 18, node_18), ("11.3.", 20, node_20), ("12.4.", 22, node_22), ("13.6.", 24, node_24)];
