@@ -37,6 +37,13 @@ impl Mapping {
         FrameKind(self.runtime as u8)
     }
 
+    /// Makes it stand for generated code that is in no executable mapping. It then has no length.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        (self.start, self.first) = (0, Frame::new(FrameKind::GENERATED, ObjectId::NONE, 0));
+        sys::store(&mut self.len, 0);
+    }
+
     #[inline(always)]
     pub fn len(&self) -> u64 {
         self.len

@@ -155,6 +155,7 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
                 }
             }
             (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
+            (Build::Wait(_), _) => log::info!("the unwind tables are ready"),
             _ => {}
         }
     }

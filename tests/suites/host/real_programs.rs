@@ -173,10 +173,11 @@ fn stripped_prometheus_has_go_names() {
 }
 
 #[test]
-fn node_in_namespaces_of_its_own_has_javascript_names() {
+fn a_perf_map_is_found_in_namespaces_of_its_own() {
     let program = "function fibonacci(n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2) }
                    function again() { while (process.cpuUsage().user < 1.5e6) fibonacci(27) } again()";
     let script = "mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof -e \"$0\"";
-    let profile = record_command(&["unshare", "--pid", "--fork", "--mount-proc", "sh", "-ec", script, program]);
+    let command = ["--", "unshare", "--pid", "--fork", "--mount-proc", "sh", "-ec", script, program];
+    let profile = capture([&["record", "-F", "999", "--runtimes", "none"][..], &command].concat());
     profile.assert_share(0.6, |stack| stack.user_leaf().contains("fibonacci"));
 }

@@ -73,7 +73,7 @@ fn a_deoptimised_frame_keeps_its_inlined_functions() {
         let is_new = node.major_version() >= 22;
         for scene in ["deoptimised", "deoptimised_maglev"].into_iter().take(1 + usize::from(is_new)) {
             let node = node.with(&["--allow-natives-syntax", "--maglev"][..1 + usize::from(is_new)]);
-            assert_plays(&node, &node.record(scene, 0.3), &["invoice", "price", "levy", "split"]);
+            assert_plays(&node, &node.record(scene, 0.7), &["invoice", "price", "levy", "split"]);
         }
     }
 }

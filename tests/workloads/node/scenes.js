@@ -119,7 +119,7 @@ function anonymous() {
 }
 
 function matching() {
-  const text = "ab".repeat(5000);
+  const text = "ab".repeat(50000);
   repeat(() => text.replace(/(a|b)*c|./, ""));
 }
 

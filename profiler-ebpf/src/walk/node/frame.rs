@@ -127,5 +127,5 @@ pub extern "C" fn leave_node_frame(scratch: *mut Scratch, workspace: *mut Worksp
     let (pc, sp) = (unsigned(ARCH, state.slots.caller_pc), scratch.registers.fp.wrapping_add(16 + saved));
     sys::assign(&mut scratch.registers, &Registers { pc, sp, fp: state.slots.caller_fp, lr: 0, origin });
     (state.role, state.sp) = (role::CALLER, sp);
-    if is_entry || state.isolate == 0 { GO_ON } else { AGAIN }
+    if is_entry { GO_ON } else { AGAIN }
 }

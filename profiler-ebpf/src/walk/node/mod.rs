@@ -81,21 +81,41 @@ pub extern "C" fn step_node(scratch: *mut Scratch, window: *mut Window, workspac
         return NATIVE;
     }
     if frame::read_node_frame(scratch, window, workspace) == STOP {
-        if workspace.states.node.role != role::UNKNOWN {
+        if workspace.states.node.role != role::UNKNOWN && scratch.mapping.len() != 0 {
             scratch.push(workspace.states.node.own);
         }
         return STOP;
     }
     if easy::recall_node_frame(scratch, workspace) == 0 {
         heap::find_node_isolate(workspace);
-        if name_node_frame(scratch, workspace) == FRAMELESS {
-            return guess_node_caller(scratch, window, workspace);
+        match name_node_frame(scratch, workspace) {
+            FRAMELESS => return guess_node_caller(scratch, window, workspace),
+            STOP => return STOP,
+            _ => {}
         }
     }
-    if frame::leave_node_frame(scratch, workspace) == AGAIN {
+    if frame::leave_node_frame(scratch, workspace) == GO_ON {
+        return GO_ON;
+    }
+    if workspace.states.node.isolate != 0 {
         easy::take_easy_node_frames(scratch, window, workspace);
     }
-    GO_ON
+    claim_node_caller(scratch)
+}
+
+/// Keeps the turn unless the caller is in a file. Its code is V8's even if the process has no layout yet, or if it is not
+/// executable for the moment, as while Node.js 18 compiles or collects.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn claim_node_caller(scratch: *mut Scratch) -> u64 {
+    // SAFETY: it is a map value or null.
+    let Some(scratch) = (unsafe { scratch.as_mut() }) else { return STOP };
+    match scratch.mappings.at(scratch.registers.instruction()) {
+        Some(mapping) if mapping.first.kind() == FrameKind::NATIVE => return GO_ON,
+        Some(mapping) => sys::assign(&mut scratch.mapping, mapping),
+        None => scratch.mapping.clear(),
+    }
+    AGAIN
 }
 
 /// Finds out what kind of code the registers are in. Gives [`NATIVE`] for what a C++ compiler made.
@@ -148,9 +168,9 @@ fn begin(scratch: &mut Scratch, workspace: &mut Workspace) {
 }
 
 /// The code has no frame. What was found is pushed, and the frame pointer is left for the next turn.
-const FRAMELESS: u64 = 1;
+const FRAMELESS: u64 = AGAIN;
 
-/// Decides what stands for the code that the registers are in.
+/// Decides what stands for the code that the registers are in. Gives [`STOP`] if there is no code.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn name_node_frame(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
@@ -163,7 +183,9 @@ extern "C" fn name_node_frame(scratch: *mut Scratch, workspace: *mut Workspace) 
     }
     let (has_budget, state) = (workspace.budget_left() > 0, &mut workspace.states.node);
     let (is_first, is_optimised) = (state.role == role::FIRST, state.code.is_optimised(&state.layout));
-    if state.code.kind == code::REGEXP {
+    if state.code.kind == code::NOT_FOUND && scratch.mapping.len() == 0 {
+        return STOP;
+    } else if state.code.kind == code::REGEXP {
         workspace.description.begin();
         workspace.description.add_number(object::REGEXP);
         workspace.states.node.found = Frame::new(NODE, workspace.announce(NODE).unwrap_or_default(), 0);
