@@ -14,10 +14,10 @@ pub const fn mix(state: u64, word: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-/// A key for two addresses. One [`mix`] would not do: it begins with their XOR, which many pairs of near addresses share.
+/// A quick key for two addresses, which is no id. Their XOR or sum would not do, since many pairs of near addresses share that.
 #[inline(always)]
 pub const fn of_pair(first: u64, second: u64) -> u64 {
-    mix(mix(0, first), second)
+    first.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(second)
 }
 
 /// The id for a final state. It keeps 63 bits, so that it is never 0, which marks an empty slot.

@@ -18,6 +18,8 @@ pub struct Layout {
     /// `executor_globals.current_execute_data`. It is given as a position in the file's code, so that adding the bias of
     /// that code's mapping gives an address.
     pub innermost: u64,
+    /// `sapi_globals.global_request_time` in the same way, or 0 if two requests may share that.
+    pub request_time: u64,
     /// `execute_ex`, and a position in it at which its native frame is complete.
     pub evaluator: Evaluator,
     pub evaluator_body: u64,

@@ -34,9 +34,13 @@ pub struct Layout {
     pub constants: [u64; 3],
     /// The position of `ruby_global_symbols.ids`, which has the name of each `ID`.
     pub symbols: u64,
-    /// For [`classes::IN_SHAPE`], the position of `ruby_current_vm_ptr`, and the offset of `shape_list` in what it points to.
+    /// The position of `ruby_current_vm_ptr`. For [`classes::IN_SHAPE`], the offset of `shape_list` in what it points to.
     pub vm: u64,
     pub vm_shapes: u16,
+    /// The offset of the collector's `objspace` there, or 0 if it is not known; and those of its flags and its count.
+    pub vm_collector: u16,
+    pub collector_flags: u16,
+    pub collector_count: u16,
 
     pub thread_context: u16,
     pub frame_bytes: u16,
@@ -51,7 +55,6 @@ pub struct Layout {
     pub singleton_flag: u16,
     pub class_name: u16,
     pub class_attached: u16,
-    pub padding: [u16; 3],
 }
 
 /// An instruction sequence has a list of lines, and a bit for each word of its code at which the next entry begins. The

@@ -100,6 +100,11 @@ fn at(frames: &mut Frames, index: u64) -> &mut Frame {
     &mut frames[sys::opaque(index) as usize % USER_FRAMES]
 }
 
+#[inline(always)]
+fn ends_group(frame: Frame) -> bool {
+    frame.fingerprint().wrapping_sub(frame.object.0) & ENDS_GROUP != 0
+}
+
 impl Weave {
     #[inline(always)]
     fn is_evaluator(&self, frame: Frame) -> bool {
@@ -122,10 +127,17 @@ impl Weave {
     #[inline(always)]
     pub fn add(&mut self, scratch: &Scratch, frame: Frame, ends_group: bool) -> Option<u64> {
         (self.end < USER_FRAMES as u64).then_some(())?;
-        *at(frames(scratch)?, self.end) = frame.advanced_by(if ends_group { ENDS_GROUP } else { 0 });
-        self.last_end = if ends_group { self.end } else { self.last_end };
-        (self.end, self.groups) = (self.end + 1, self.groups + u64::from(ends_group));
+        self.put(frames(scratch)?, frame, ends_group);
         Some(chain::GOES_ON)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, frames: &mut Frames, mut frame: Frame, ends_group: bool) {
+        if ends_group {
+            (frame, self.last_end, self.groups) = (frame.advanced_by(ENDS_GROUP), self.end, self.groups + 1);
+        }
+        *at(frames, self.end) = frame;
+        self.end += 1;
     }
 
     /// Decides which evaluator gets which group, once the chain has come to this `end`. If either stack is not whole, the
@@ -133,7 +145,7 @@ impl Weave {
     #[inline(always)]
     fn plan(&mut self, scratch: &mut Scratch, frames: &mut Frames, end: u64) {
         self.is_planned = 1;
-        if !self.is_empty() && at(frames, self.end - 1).position() & ENDS_GROUP == 0 {
+        if !self.is_empty() && !ends_group(*at(frames, self.end - 1)) {
             // A whole chain can begin with functions in C, as that of an enumerator does. They have no evaluator, and
             // join the group that they call.
             if end != chain::BROKEN && self.groups != 0 {
@@ -147,7 +159,7 @@ impl Weave {
             scratch.stack.header.detail |= stack::WHOLE;
         }
         let is_whole = end != chain::BROKEN && scratch.stack.header.detail & stack::WHOLE != 0;
-        let is_one_frame = at(frames, self.natives).position() & ENDS_GROUP != 0;
+        let is_one_frame = ends_group(*at(frames, self.natives));
         match self.groups.wrapping_sub(self.evaluators) as i64 {
             0 if is_whole => {}
             -1 if is_whole => self.is_served = 1,
@@ -216,6 +228,25 @@ impl Loop for CopyNative<'_> {
     }
 }
 
+/// Each saves a call, and costs the verifier one more pass.
+const EASY_FRAMES: usize = 32;
+
+/// Adds frames for as long as `recall` gives one, and whether that ends a group. The innermost frame is never easy.
+#[inline(always)]
+pub fn take_easy_frames(
+    scratch: &Scratch,
+    workspace: &mut Workspace,
+    mut recall: impl FnMut(&mut Workspace) -> Option<(Frame, bool)>,
+) {
+    let has_room = workspace.weave.end <= (USER_FRAMES - EASY_FRAMES) as u64;
+    let Some(frames) = frames(scratch).filter(|_| has_room && !workspace.weave.is_empty()) else { return };
+    for _ in 0..sys::opaque(EASY_FRAMES as u64) {
+        sys::forget_memory(workspace, frames);
+        let Some((frame, ends_group)) = recall(workspace) else { break };
+        workspace.weave.put(frames, frame, ends_group);
+    }
+}
+
 /// Is a last turn, once the native frames have been copied. `collect` looks at one frame, and gives a value of [`chain`].
 #[inline(always)]
 pub fn take_turn(
@@ -247,15 +278,48 @@ extern "C" fn plan_weave(scratch: *mut Scratch, workspace: *mut Workspace, end: 
 extern "C" fn push_woven(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
     // SAFETY: each is a map value or null.
     let Some(mut weaving) = (unsafe { Weaving::of(scratch, workspace) }) else { return STOP };
-    weaving.repeat(USER_FRAMES as u32);
+    weaving.repeat((USER_FRAMES as u64 / PUSHED_PER_ROUND) as u32);
     let Weave { natives, end, next_native, next_managed, .. } = *weaving.weave;
     if next_native < natives || next_managed < end { AGAIN } else { STOP }
 }
 
+/// A round of a loop costs a call, which can take longer than a frame.
+const PUSHED_PER_ROUND: u64 = 8;
+
 impl Loop for Weaving<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
+        let Weave { natives, next_managed, .. } = *self.weave;
+        if next_managed > natives && !ends_group(*at(self.frames, next_managed - 1)) {
+            self.push_inside_group();
+        }
+        (0..sys::opaque(PUSHED_PER_ROUND)).all(|_| self.push_next())
+    }
+}
+
+impl Weaving<'_> {
+    /// Pushes the frames before the last of a group that has begun. Nothing comes between those.
+    #[inline(always)]
+    fn push_inside_group(&mut self) {
         let Self { scratch, weave, frames } = self;
+        if scratch.depth > (USER_FRAMES - EASY_FRAMES) as u64 {
+            return;
+        }
+        for _ in 0..sys::opaque(EASY_FRAMES as u64) {
+            sys::forget_memory(*scratch, *weave);
+            let frame = *at(frames, weave.next_managed);
+            if ends_group(frame) {
+                break;
+            }
+            weave.next_managed += 1;
+            scratch.push(frame);
+        }
+    }
+
+    #[inline(always)]
+    fn push_next(&mut self) -> bool {
+        let Self { scratch, weave, frames } = self;
+        sys::forget_memory(*scratch, *weave);
         let (has_native, has_managed) = (weave.next_native < weave.natives, weave.next_managed < weave.end);
         if scratch.is_full() || !(has_native || has_managed) {
             return false;

@@ -23,7 +23,7 @@ const SLACK: u64 = 64;
 /// In a walk that goes down, words within this many bytes are taken to belong together.
 const NEAR: u64 = 512;
 /// An address further than this below the top of a stack is taken to be somewhere else.
-const LARGEST_STACK: u64 = 8 << 20;
+pub const LARGEST_STACK: u64 = 8 << 20;
 
 /// In place of [`tables::Window::stack_top`]: it is not known, or a copy that relied on it has failed.
 const TOP_UNKNOWN: u64 = 0;
@@ -68,6 +68,15 @@ impl Window {
         let offset = address.wrapping_sub(self.0.start);
         let masked = sys::opaque(offset) & (PAGE - 8);
         (offset < self.0.len && masked == offset).then(|| self.0.words[masked as usize / 8])
+    }
+
+    /// The words from `address` on, if that is aligned and they are all in the window.
+    #[inline(always)]
+    pub fn words<const N: usize>(&self, address: u64) -> Option<&[u64; N]> {
+        let offset = sys::opaque(address.wrapping_sub(self.0.start));
+        let is_held = offset <= PAGE - 8 * N as u64 && offset + 8 * N as u64 <= self.0.len && offset.is_multiple_of(8);
+        // SAFETY: they lie in the array, and are aligned.
+        is_held.then(|| unsafe { &*self.0.words.as_ptr().byte_add(offset as usize & !7).cast() })
     }
 
     /// The word at `address`. If that lies outside, the window is moved there first.

@@ -174,6 +174,23 @@ function deoptimised_maglev() {
   deoptimised("OptimizeMaglevOnNextCall");
 }
 
+// The links are so small that each is inlined. It needs --allow-natives-syntax.
+function chained() {
+  const links = Array.from({ length: 119 }, (_, index) => `function link_${index + 1}() { link_${index}(); }`);
+  const source = `let isLast = false; function last() { if (isLast) work(); } function link_0() { last(); }
+    ${links.join("\n")}
+    const all = [${links.map((_, index) => `link_${index}`)}, link_119];
+    %NeverOptimizeFunction(last);
+    for (const link of all) %PrepareFunctionForOptimization(link);
+    link_119();
+    link_119();
+    %OptimizeFunctionOnNextCall(link_119);
+    link_119();
+    isLast = true;
+    link_119();`;
+  vm.compileFunction(source, ["work"], { filename: "chain.js" })(split);
+}
+
 // The script has two megabytes before its function, and is in no file.
 function bundled() {
   const source = `${"// \u5408\u8a08\n".repeat(200000)}return [() => spin(2000)][0];`;
@@ -202,7 +219,7 @@ function gate(line) {
 
 const scenes = {
   ...{ split, callback, churn, deep, unicode, block, corrupt, anonymous, matching, brief, deoptimised, bundled },
-  ...{ deoptimised_maglev, workers, forked, mark_0, mark_1 },
+  ...{ deoptimised_maglev, chained, workers, forked, mark_0, mark_1 },
 };
 
 async function main() {

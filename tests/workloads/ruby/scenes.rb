@@ -104,8 +104,11 @@ def unicode = repeat { größe }
 
 # Before Armv8.1, eBPF cannot read a page that a forked child has not yet touched itself.
 def touch_memory
-  File.foreach('/proc/self/maps').grep(/ rw-p /).each do |line|
-    start, finish = line.split.first.split('-').map(&:hex)
+  File.read('/proc/self/smaps').scan(/^(\h+)-(\h+) rw-p .*?^Rss: +(\d+)/m) do |*range, resident|
+    start, finish = range.map(&:hex)
+    # A mapping that is mostly unused is a stack or a reserve, and would take a fault for each page.
+    next if resident.to_i * 1024 < (finish - start) / 4
+
     pages = Fiddle::Pointer.new(start)
     0.step(finish - start - 1, 4096) { |offset| pages[offset] }
   end

@@ -36,8 +36,8 @@ const WRAPPED: u64 = 8;
 /// The tag of a weak reference has this bit too.
 const WEAK: u64 = 2;
 
-/// The compilers inline up to 50 deep, but stop long before that for lack of room.
-pub const MOST_INLINED: u64 = 32;
+/// TurboFan inlines up to 50 deep, and Maglev less.
+pub const MOST_INLINED: u64 = 64;
 
 #[repr(C)]
 pub struct Site {
@@ -91,7 +91,7 @@ pub fn shared_of_code(workspace: &mut Workspace) -> u64 {
 
 /// Finds the functions at the address in the registers, which is in the code that was last found.
 #[inline(always)]
-pub fn name_site(scratch: &Scratch, workspace: &mut Workspace) -> u64 {
+pub fn name_site(scratch: &mut Scratch, workspace: &mut Workspace) -> u64 {
     let mut id = begin_node_site(workspace, scratch.registers.instruction());
     for _ in 0..sys::opaque(MOST_INLINED) {
         if id != MORE {
@@ -102,6 +102,7 @@ pub fn name_site(scratch: &Scratch, workspace: &mut Workspace) -> u64 {
         id = add_node_call(workspace);
     }
     if id == MORE || id == UNSENT {
+        scratch.turns.is_broken = 1;
         workspace.states.node.found = Frame::new(NODE, ObjectId::NONE, 0);
         return GO_ON;
     }

@@ -7,8 +7,9 @@ use super::PHP;
 use super::function::{self, HIDDEN, INVALID, IS_USER};
 use crate::kernel::task::Task;
 use crate::walk::scratch::Scratch;
-use crate::walk::weave::chain;
-use crate::walk::workspace::Workspace;
+use crate::walk::weave::{self, chain};
+use crate::walk::window::LARGEST_STACK;
+use crate::walk::workspace::{Met, Workspace};
 
 /// Offsets in a `zend_execute_data`.
 const OPLINE: u64 = 0;
@@ -50,6 +51,35 @@ pub fn find_innermost(workspace: &mut Workspace) -> Option<()> {
     (workspace.states.php.chain.frame, workspace.states.php.chain.cursor) = (frame, 0);
     workspace.window.clear();
     Some(())
+}
+
+/// Takes the frames of functions that were met lately, as far as the window has them.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn take_easy_php_frames(scratch: *mut Scratch, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return 0 };
+    if workspace.states.php.chain.cursor != 0 {
+        return 0;
+    }
+    weave::take_easy_frames(scratch, workspace, |Workspace { window, states, .. }| {
+        let super::State { chain, recent, .. } = &mut states.php;
+        let [opline, _, generator, function, _, call_info, previous] = *window.words(chain.frame)?;
+        let met = recent.get(hash::of_pair(function, opline))?;
+        (chain.frame, chain.generator) = (previous, generator);
+        Some((frame_of(met), ends_group(met, call_info)))
+    });
+    0
+}
+
+#[inline(always)]
+fn frame_of(met: Met) -> Frame {
+    Frame::new(PHP, ObjectId(met.id), u64::from(met.detail as u32))
+}
+
+#[inline(always)]
+fn ends_group(met: Met, call_info: u64) -> bool {
+    call_info & CALL_TOP != 0 && met.detail & IS_USER != 0
 }
 
 #[unsafe(no_mangle)]
@@ -98,20 +128,20 @@ fn collect(scratch: &Scratch, workspace: &mut Workspace) -> Option<u64> {
     // The innermost frame's instruction is in a register, and what the frame has may be long out of date.
     let opline = if workspace.weave.is_empty() { 0 } else { member(OPLINE) };
     let (key, is_top_level) = (hash::of_pair(function, opline), call_info & CALL_CODE != 0);
-    let met = match workspace.states.php.recent.get(key) {
+    let met = match workspace.states.php.recent.recall(key) {
         Some(met) => met,
         None => {
-            function::identify_php_function(workspace, function, opline, is_top_level.into(), key);
-            workspace.states.php.recent.get(key)?
+            let id = function::identify_php_function(workspace, function, opline, is_top_level.into());
+            // Some releases run `Closure::call` on a copy on the native stack, which looks like any other function.
+            let is_copy = function.abs_diff(scratch.registers.sp) < LARGEST_STACK;
+            let state = &workspace.states.php;
+            state.recent.keep(key, Met { id, detail: state.detail }, !is_copy && function::is_lasting(state, id))
         }
     };
     match met.id {
         INVALID => None,
         // The other such function takes the place of a missing constructor, and calls nothing.
         HIDDEN => Some(if workspace.weave.is_empty() { chain::GOES_ON } else { chain::ENDED_IN_FIBER }),
-        id => {
-            let ends_group = !is_delegating && call_info & CALL_TOP != 0 && met.detail & IS_USER != 0;
-            workspace.weave.add(scratch, Frame::new(PHP, ObjectId(id), u64::from(met.detail as u32)), ends_group)
-        }
+        _ => workspace.weave.add(scratch, frame_of(met), !is_delegating && ends_group(met, call_info)),
     }
 }

@@ -29,6 +29,8 @@ const TYPE_EVAL: u64 = 4;
 
 /// The flags for public, protected and private, of which whatever is in a class has one.
 const VISIBILITY: u64 = 7;
+/// The flags of trampolines, of what PHP itself never caches, and of closures. Those are freed when they are no longer used.
+const PASSING: u64 = 1 << 18 | 1 << 19 | 1 << 22;
 const CLASS_NAME: u64 = 8;
 
 const OPLINE_BYTES: u64 = 32;
@@ -41,7 +43,7 @@ const STRING_LENGTH: u16 = 16;
 const STRING_BYTES: u64 = 24;
 const IS_STRING: u64 = 6;
 
-/// Remembers the function's id and the line of `opline` under `key`, for the rest of the walk.
+/// Gives the function's id, and finds the line of `opline`.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn identify_php_function(
@@ -49,10 +51,9 @@ pub extern "C" fn identify_php_function(
     function: u64,
     opline: u64,
     is_top_level: u64,
-    key: u64,
 ) -> u64 {
     // SAFETY: it is a map value or null.
-    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
     let (id, detail) = match read(workspace, function, is_top_level != 0) {
         None => (INVALID, 0),
         Some(INTERNAL) if workspace.states.php.function.u64(NAME) == 0 => (HIDDEN, 0),
@@ -61,8 +62,14 @@ pub extern "C" fn identify_php_function(
             (id_of(workspace, kind), detail)
         }
     };
-    workspace.states.php.recent.set(key, id, detail);
-    0
+    workspace.states.php.detail = detail;
+    id
+}
+
+/// Whether the function that was last identified as `id` stays where it is until the request ends. The code of a file does not.
+#[inline(always)]
+pub fn is_lasting(state: &super::State, id: u64) -> bool {
+    id > HIDDEN && state.function.u64(NAME) != 0 && state.function.u32(FLAGS) & PASSING == 0
 }
 
 /// Copies the function, and gives its kind.
@@ -143,7 +150,8 @@ fn read_string(workspace: &mut Workspace, string: u64) -> Option<u64> {
 extern "C" fn hash_php_string(workspace: *mut Workspace, string: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }).filter(|_| string != 0) else { return 0 };
-    if let Some(met) = workspace.states.php.recent.get(string) {
+    let key = workspace.states.php.recent.for_this_walk(string);
+    if let Some(met) = workspace.states.php.recent.get(key) {
         return met.id;
     }
     let Some(len) = read_string(workspace, string) else { return 1 };
@@ -151,7 +159,7 @@ extern "C" fn hash_php_string(workspace: *mut Workspace, string: u64) -> u64 {
         0 => hash_text(workspace, string.wrapping_add(STRING_BYTES), len),
         phps_own => phps_own,
     };
-    workspace.states.php.recent.set(string, hash, 0);
+    workspace.states.php.recent.set(key, hash, 0);
     hash
 }
 

@@ -28,7 +28,9 @@ pub struct State {
     interpreter: Interpreter,
     recent: Recent,
     chain: frames::Chain,
+    /// The function that was last identified, and what is remembered beside its id.
     function: Buffer<256>,
+    detail: u64,
 }
 
 #[unsafe(no_mangle)]
@@ -53,7 +55,10 @@ pub extern "C" fn step_php(scratch: *mut Scratch, workspace: *mut Workspace) -> 
             return STOP;
         }
     }
-    weave::take_turn(scratch, workspace, |scratch, workspace| frames::collect_php_frame(scratch, workspace))
+    weave::take_turn(scratch, workspace, |scratch, workspace| {
+        frames::take_easy_php_frames(scratch, workspace);
+        frames::collect_php_frame(scratch, workspace)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -66,8 +71,21 @@ extern "C" fn begin_php(scratch: *mut Scratch, workspace: *mut Workspace) -> u64
     if let Some(layout) = state.interpreter.find(scratch, workspace.process, PHP) {
         sys::copy(&mut state.layout, &layout.words);
         state.recent.begin();
+        if let Some(time) = request_time(workspace) {
+            workspace.states.php.recent.trust_while(workspace.process, time);
+        }
     }
     0
+}
+
+/// The bits of the `double` that says when the request began, which tell it from all others. PHP sets that only once it is
+/// asked for. So this fails unless it is a time between 2004 and 2106, with a fraction of a second.
+#[inline(always)]
+fn request_time(workspace: &mut Workspace) -> Option<u64> {
+    let State { layout, interpreter, .. } = &workspace.states.php;
+    (layout.request_time != 0).then_some(())?;
+    let time = workspace.read(layout.request_time.wrapping_add(interpreter.bias))?;
+    (matches!(time >> 52, 0x41d | 0x41e) && time & 0x1f_ffff != 0).then_some(time)
 }
 
 /// Compiled code has no native frame of its own: the evaluator jumps into it. So the walk goes on as if it were there.

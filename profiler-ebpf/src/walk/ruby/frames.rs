@@ -8,9 +8,9 @@ use super::RUBY;
 use super::function::{self, Function, INVALID};
 use crate::kernel::sys::Loop;
 use crate::walk::scratch::Scratch;
-use crate::walk::weave::chain;
+use crate::walk::weave::{self, chain};
 use crate::walk::window::Window;
-use crate::walk::workspace::Workspace;
+use crate::walk::workspace::{Met, Workspace};
 
 /// Offsets in an `rb_control_frame_t`.
 const PC: u64 = 0;
@@ -39,6 +39,29 @@ const METHOD_ENTRY: u64 = 0x601a;
 
 /// Blocks that can lie around a block.
 const MOST_ENVIRONMENTS: u32 = 64;
+
+/// Takes the frames of methods that were met lately, as far as both windows have them.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn take_easy_ruby_frames(scratch: *mut Scratch, values: *mut Window, workspace: *mut Workspace) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(values), Some(workspace)) =
+        (unsafe { (scratch.as_mut(), values.as_mut(), workspace.as_mut()) })
+    else {
+        return 0;
+    };
+    weave::take_easy_frames(scratch, workspace, |Workspace { window, states, .. }| {
+        let state = &mut states.ruby;
+        (state.frame < state.end).then_some(())?;
+        let [pc, _, _, _, environment] = *window.words(state.frame)?;
+        let [own, _, flags] = *values.words(environment.wrapping_sub(ENTRY))?;
+        (flags & MAGIC == MAGIC_METHOD || flags & MAGIC == MAGIC_C_METHOD).then_some(())?;
+        let met = state.recent.get(hash::of_pair(own, pc))?;
+        state.frame += u64::from(state.layout.frame_bytes);
+        Some((Frame::new(RUBY, ObjectId(met.id), met.detail), flags & (FINISHES | HAS_NO_BYTECODE) == FINISHES))
+    });
+    0
+}
 
 /// The native walk is over, so its window now serves for the environments, which most often lie together on Ruby's stack.
 #[unsafe(no_mangle)]
@@ -87,13 +110,15 @@ fn collect(scratch: &Scratch, values: &mut Window, workspace: &mut Workspace) ->
     (function.kind, function.pc, function.iseq, function.environment) = (kind, pc, iseq, environment);
     // A method's own environment most often has the entry, and then that and the instruction say all about the frame.
     let own = values.word_with(environment.wrapping_sub(ENTRY));
+    // Any other environment's address tells its method only during this walk.
     let key = hash::of_pair(if kind == OTHER { environment } else { own }, pc);
-    let met = match workspace.states.ruby.recent.get(key) {
+    let met = match workspace.states.ruby.recent.recall(key) {
         Some(met) => met,
         None => {
             find_ruby_method(values, workspace);
-            function::identify_ruby_function(workspace, key);
-            workspace.states.ruby.recent.get(key)?
+            let id = function::identify_ruby_function(workspace);
+            let super::State { recent, function, .. } = &workspace.states.ruby;
+            recent.keep(key, Met { id, detail: function.line }, function.is_cached != 0 && kind != OTHER)
         }
     };
     (met.id != INVALID).then_some(())?;

@@ -52,21 +52,20 @@ pub struct Function {
     /// That method's name as an `ID`, and its instruction sequence if it has one.
     name: u64,
     method_iseq: u64,
-    /// Where the id and the line are cached.
+    /// Where the id and the line are cached, and 1 if they are.
     key: Key,
-    line: u64,
+    pub is_cached: u64,
+    pub line: u64,
 }
 
-/// Remembers the function's id and line under `key`, for the rest of the walk.
+/// Gives the function's id, and finds its line.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn identify_ruby_function(workspace: *mut Workspace, key: u64) -> u64 {
+pub extern "C" fn identify_ruby_function(workspace: *mut Workspace) -> u64 {
     // SAFETY: it is a map value or null.
-    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
-    workspace.states.ruby.function.line = 0;
-    let id = identify(workspace).unwrap_or(INVALID);
-    workspace.states.ruby.recent.set(key, id, workspace.states.ruby.function.line);
-    0
+    let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
+    (workspace.states.ruby.function.is_cached, workspace.states.ruby.function.line) = (0, 0);
+    identify(workspace).unwrap_or(INVALID)
 }
 
 /// A definition keeps its own code and that of its blocks alive, and code never moves. So the definition's serial number and
@@ -86,7 +85,7 @@ fn identify(workspace: &mut Workspace) -> Option<u64> {
         if let Some(id) = key.get().filter(|&id| is_known(ObjectId(id)))
             && let Some(line) = if function.pc == 0 { Some(0) } else { key.guarded_by(0).get() }
         {
-            function.line = line;
+            (function.is_cached, function.line) = (1, line);
             return Some(id);
         }
     }
@@ -99,11 +98,12 @@ fn identify(workspace: &mut Workspace) -> Option<u64> {
 }
 
 #[inline(always)]
-fn cache(workspace: &Workspace, id: u64, is_cacheable: bool) {
+fn cache(workspace: &mut Workspace, id: u64, is_cacheable: bool) {
     let Function { key, line, .. } = workspace.states.ruby.function;
     if is_cacheable {
         key.guarded_by(0).set(line);
         key.set(id);
+        workspace.states.ruby.function.is_cached = 1;
     }
 }
 

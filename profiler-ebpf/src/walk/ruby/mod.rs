@@ -61,7 +61,10 @@ pub extern "C" fn step_ruby(scratch: *mut Scratch, window: *mut Window, workspac
             return STOP;
         }
     }
-    weave::take_turn(scratch, workspace, |scratch, workspace| frames::collect_ruby_frame(scratch, window, workspace))
+    weave::take_turn(scratch, workspace, |scratch, workspace| {
+        frames::take_easy_ruby_frames(scratch, window, workspace);
+        frames::collect_ruby_frame(scratch, window, workspace)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -75,6 +78,29 @@ extern "C" fn begin_ruby(scratch: *mut Scratch, workspace: *mut Workspace) -> u6
         sys::copy(&mut state.layout, &layout.words);
         state.recent.begin();
         (state.has_compiled, state.may_be_unfinished) = (0, 0);
+        if let Some(collections) = collections(workspace) {
+            workspace.states.ruby.recent.trust_while(workspace.process, collections);
+        }
     }
     0
+}
+
+/// The bits of the collector's flags that say what it has left to do, the value for sweeping, and the bit that is set while
+/// it runs.
+const COLLECTOR_MODE: u64 = 3;
+const SWEEPING: u64 = 2;
+const IS_COLLECTING: u64 = 0x20;
+
+/// How many collections have begun. Once one has marked all that is in use, no method that runs can be freed or moved until
+/// the next. So this fails before then.
+#[inline(always)]
+fn collections(workspace: &mut Workspace) -> Option<u64> {
+    let State { layout, interpreter, .. } = &workspace.states.ruby;
+    (layout.vm_collector != 0).then_some(())?;
+    let vm = workspace.read(layout.vm.wrapping_add(interpreter.bias))?;
+    let collector = workspace.read(vm.wrapping_add(workspace.states.ruby.layout.vm_collector.into()))?;
+    // Another thread may begin one meanwhile, so the count is read first.
+    let count = workspace.read(collector.wrapping_add(workspace.states.ruby.layout.collector_count.into()))?;
+    let flags = workspace.read(collector.wrapping_add(workspace.states.ruby.layout.collector_flags.into()))?;
+    [0, SWEEPING].contains(&(flags & (IS_COLLECTING | COLLECTOR_MODE))).then_some(count)
 }

@@ -35,6 +35,8 @@ pub struct Met {
 pub struct Recent {
     /// It is part of every key, and changes whenever the entries may be stale.
     serial: u64,
+    /// It is part of the keys that are good for this walk alone.
+    walk: u64,
     first: u64,
 }
 
@@ -43,6 +45,7 @@ impl Recent {
     #[inline(always)]
     pub fn begin(&mut self) {
         (self.serial, self.first) = (sys::random() << 32 | sys::random(), (sys::cpu() * RECENT_PER_CPU).into());
+        self.walk = self.serial;
     }
 
     /// Lets the walk use what others found in this `process` while its count of changes was the same. Nothing is kept
@@ -72,6 +75,25 @@ impl Recent {
         if let Some(entry) = self.entry(address) {
             *entry = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
         }
+    }
+
+    /// For an object that may be freed without a change of the count, this takes the place of its address.
+    #[inline(always)]
+    pub fn for_this_walk(&self, address: u64) -> u64 {
+        address.wrapping_add(self.walk)
+    }
+
+    /// What [`Self::keep`] has kept in either way.
+    #[inline(always)]
+    pub fn recall(&self, address: u64) -> Option<Met> {
+        self.get(address).or_else(|| self.get(self.for_this_walk(address)))
+    }
+
+    /// Keeps what was found for as long as the count stays the same if it `is_lasting`, and otherwise for this walk.
+    #[inline(always)]
+    pub fn keep(&self, address: u64, met: Met, is_lasting: bool) -> Met {
+        self.set(if is_lasting { address } else { self.for_this_walk(address) }, met.id, met.detail);
+        met
     }
 
     /// The frame that [`Self::set_frame`] has kept.

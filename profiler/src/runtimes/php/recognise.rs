@@ -10,6 +10,9 @@ const KNOWN: &str = "PHP 8.1 to 8.5 is known";
 /// No variable has the version, but every build has this header, which ends in it.
 const HEADER: &[u8] = b"X-Powered-By: PHP/";
 
+/// The offset of `global_request_time` in `sapi_globals`, where it follows a `struct stat`.
+const REQUEST_TIME: u64 = 296 + size_of::<libc::stat>() as u64;
+
 pub fn recognise(file: &Part) -> Option<Build> {
     let [evaluate, globals, per_thread] =
         symbols::exported(file, ["execute_ex", "executor_globals", "executor_globals_offset"]);
@@ -50,7 +53,11 @@ fn of_version(version: &str) -> Option<Layout> {
 /// Adds to `layout` the positions in this file.
 fn place(file: &Part, layout: Layout, globals: RawSymbol, evaluate: RawSymbol) -> Option<Layout> {
     let function = evaluate.address..evaluate.address.checked_add(evaluate.size)?;
+    // In Apache's module a subrequest has the time of its main request.
+    let [server, apache] = symbols::exported(file, ["sapi_globals", "php_module"]);
+    let request_time = server.filter(|_| apache.is_none()).map(|server| server.address.wrapping_add(REQUEST_TIME));
     Some(Layout {
+        request_time: request_time.map_or(0, |address| symbols::position(file, address)),
         innermost: symbols::position(file, globals.address.wrapping_add(layout.innermost)),
         evaluator_body: symbols::position(file, evaluator::body(file, &function)?),
         evaluator: evaluator::place(file, function),

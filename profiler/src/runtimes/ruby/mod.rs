@@ -1,5 +1,6 @@
 //! CRuby, with and without YJIT.
 
+mod collections;
 mod names;
 mod recognise;
 

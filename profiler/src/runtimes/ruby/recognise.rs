@@ -71,7 +71,7 @@ fn place(file: &Part, layout: Layout, eval: RawSymbol) -> Option<Layout> {
         data.addresses.start.checked_add(symbol_table_in(data.of(file.bytes()))?)
     })?;
     let code = file.headers.segments.iter().find(|segment| segment.executable)?;
-    Some(Layout {
+    let layout = Layout {
         evaluator: evaluator::place(file, execute),
         code: [code.offset, code.file_size],
         constants: file.headers.section(".rodata").map_or([0; 3], |Section { addresses, offsets, .. }| {
@@ -80,7 +80,9 @@ fn place(file: &Part, layout: Layout, eval: RawSymbol) -> Option<Layout> {
         symbols: symbols::position(file, table.wrapping_add(SYMBOLS_IDS)),
         vm: vm.map_or(0, |vm| symbols::position(file, vm.address)),
         ..layout
-    })
+    };
+    // Without the collector's count, each walk reads the guard of every method, which takes longer.
+    Some(super::collections::place(file, layout).unwrap_or(layout))
 }
 
 fn range_of(function: RawSymbol) -> Option<Range<u64>> {
