@@ -67,8 +67,8 @@ impl Evaluator {
 pub const LONGEST_TEXT: u64 = 1024;
 pub const LONGEST_TABLE: u64 = 8192;
 
-/// Addresses about which each CPU remembers something.
-pub const RECENT_PER_CPU: u32 = 4096;
+/// Pairs of addresses about which each CPU remembers something.
+pub const RECENT_PAIRS_PER_CPU: u32 = 2048;
 
 /// Words that a runtime has for the addresses and offsets of one build of it.
 pub const LAYOUT_WORDS: usize = 63;

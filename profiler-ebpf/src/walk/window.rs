@@ -76,7 +76,7 @@ impl Window {
         let offset = sys::opaque(address.wrapping_sub(self.0.start));
         let is_held = offset <= PAGE - 8 * N as u64 && offset + 8 * N as u64 <= self.0.len && offset.is_multiple_of(8);
         // SAFETY: they lie in the array, and are aligned.
-        is_held.then(|| unsafe { &*self.0.words.as_ptr().byte_add(offset as usize & !7).cast() })
+        is_held.then(|| unsafe { &*self.0.words.as_ptr().byte_add(offset as usize).cast() })
     }
 
     /// The word at `address`. If that lies outside, the window is moved there first.

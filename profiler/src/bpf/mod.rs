@@ -114,7 +114,7 @@ impl Kernel {
             .map("WINDOWS", walks)
             .map("WORKSPACES", walks)
             .map("STEP_GROUPS", walks)
-            .map("STEP_RECENT", cpus * profiler_common::runtimes::RECENT_PER_CPU);
+            .map("STEP_RECENT", cpus * profiler_common::runtimes::RECENT_PAIRS_PER_CPU);
         if config.stacks != 0 {
             Identifier::need(&mut needs, cpus);
         }

@@ -20,7 +20,7 @@ const EASY_FRAMES: usize = 24;
 
 #[inline(always)]
 pub fn key_of_interpreted(pc: u64, bytecode: u64, offset: u64) -> u64 {
-    hash::mix(hash::mix(pc, offset), bytecode)
+    hash::of_pair(hash::of_pair(pc, offset), bytecode)
 }
 
 #[inline(always)]

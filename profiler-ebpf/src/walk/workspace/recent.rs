@@ -8,15 +8,17 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
-use profiler_common::runtimes::{FrameKind, RECENT_PER_CPU};
+use profiler_common::runtimes::{FrameKind, RECENT_PAIRS_PER_CPU};
 
 use crate::kernel::sys;
 use crate::tables::maps::{self, Map};
 
+/// Each place has two entries, the newer first. With one, two frames of a deep stack would often push each other out at every walk.
 #[map]
-static STEP_RECENT: Array<Entry> = Array::with_max_entries(1, 0);
+static STEP_RECENT: Array<[Entry; 2]> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct Entry {
     /// The key XORed with both values. An entry that a walk was interrupted in writing then matches nothing.
     check: u64,
@@ -44,7 +46,7 @@ impl Recent {
     /// Begins a walk that can use nothing from earlier ones.
     #[inline(always)]
     pub fn begin(&mut self) {
-        (self.serial, self.first) = (sys::random() << 32 | sys::random(), (sys::cpu() * RECENT_PER_CPU).into());
+        (self.serial, self.first) = (sys::random() << 32 | sys::random(), (sys::cpu() * RECENT_PAIRS_PER_CPU).into());
         self.walk = self.serial;
     }
 
@@ -58,22 +60,26 @@ impl Recent {
     }
 
     #[inline(always)]
-    fn entry(&self, address: u64) -> Option<&'static mut Entry> {
-        let place = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32 % RECENT_PER_CPU;
+    fn entries(&self, address: u64) -> Option<&'static mut [Entry; 2]> {
+        let place = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32 % RECENT_PAIRS_PER_CPU;
         STEP_RECENT.at(self.first as u32 + place)
     }
 
     #[inline(always)]
     pub fn get(&self, address: u64) -> Option<Met> {
-        let entry = self.entry(address)?;
-        let met = Met { id: sys::load(&entry.met.id), detail: sys::load(&entry.met.detail) };
-        (entry.check ^ met.id ^ met.detail == address ^ self.serial).then_some(met)
+        let [newer, older] = self.entries(address)?;
+        let matching = |entry: &Entry| {
+            let met = Met { id: sys::load(&entry.met.id), detail: sys::load(&entry.met.detail) };
+            (entry.check ^ met.id ^ met.detail == address ^ self.serial).then_some(met)
+        };
+        matching(newer).or_else(|| matching(older))
     }
 
     #[inline(always)]
     pub fn set(&self, address: u64, id: u64, detail: u64) {
-        if let Some(entry) = self.entry(address) {
-            *entry = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
+        if let Some([newer, older]) = self.entries(address) {
+            sys::assign(older, newer);
+            *newer = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
         }
     }
 
