@@ -79,6 +79,17 @@ fn a_deoptimised_frame_keeps_its_inlined_functions() {
 }
 
 #[test]
+fn functions_that_are_inlined_as_deep_as_can_be_are_all_there() {
+    let links = Vec::from_iter((0..120).rev().map(|number| format!("link_{number} (chain.js)")));
+    for node in each("node").map(|node| node.with(&["--allow-natives-syntax"])) {
+        let (profile, split) = (node.record("chained", 0.5), node.name("split"));
+        assert_plays(&node, &profile, &["chained", "split"]);
+        let has_all = |stack: &Stack| stack.managed().windows(links.len()).any(|frames| frames == links);
+        profile.assert_among(|stack| stack.has(&split), 0.99, has_all);
+    }
+}
+
+#[test]
 fn anonymous_functions_are_told_apart_by_their_lines() {
     let source = include_str!("../../workloads/node/scenes.js");
     let [first, second] = ["first arrow", "second arrow"]
@@ -134,11 +145,16 @@ fn a_forked_child_has_its_names() {
     }
 }
 
-/// The log goes to a temporary file. With the last flag, each interpreted function has a copy of the interpreter's entry, which the map names too.
+/// The log goes to a temporary file. With one more flag, each interpreted function has a copy of the interpreter's entry, which
+/// the map names too.
 #[test]
 fn a_perf_map_adds_no_second_name() {
-    let flags = ["--perf-basic-prof", "--logfile=+", "--no-logfile-per-isolate", "--interpreted-frames-native-stack"];
-    for node in each("node").map(|node| node.with(&flags)) {
+    let flags = ["--perf-basic-prof", "--logfile=+", "--no-logfile-per-isolate"];
+    let ways = |node: Runtime| {
+        let interpreted = [&tiers(&node)[0].flags[..], &["--interpreted-frames-native-stack"], &flags].concat();
+        [node.with(&flags), node.with(&interpreted)]
+    };
+    for node in each("node").flat_map(ways) {
         let profile = node.record("split", 0.5);
         let map = format!("/tmp/perf-{}.map", profile.stacks().next().unwrap().pid);
         assert!(std::fs::read_to_string(&map).unwrap().contains("checkout") && std::fs::remove_file(map).is_ok());
