@@ -10,7 +10,7 @@ int napi_call_function(void *env, void *receiver, void *function, size_t count, 
 int napi_get_value_double(void *env, void *value, double *result);
 
 void *call_back(void *env, void *call) {
-    void *function, *receiver;
+    void *function = NULL, *receiver = NULL;
     napi_get_cb_info(env, call, &(size_t){1}, &function, &receiver, NULL);
     for (int turn = 0; turn < 10; turn++)
         napi_call_function(env, receiver, function, 0, NULL, NULL);

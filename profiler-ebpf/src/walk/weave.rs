@@ -101,8 +101,8 @@ fn at(frames: &mut Frames, index: u64) -> &mut Frame {
 }
 
 #[inline(always)]
-fn ends_group(frame: Frame) -> bool {
-    frame.fingerprint().wrapping_sub(frame.object.0) & ENDS_GROUP != 0
+fn is_last_of_group(frame: Frame) -> bool {
+    frame.position() & ENDS_GROUP != 0
 }
 
 impl Weave {
@@ -145,7 +145,7 @@ impl Weave {
     #[inline(always)]
     fn plan(&mut self, scratch: &mut Scratch, frames: &mut Frames, end: u64) {
         self.is_planned = 1;
-        if !self.is_empty() && !ends_group(*at(frames, self.end - 1)) {
+        if !self.is_empty() && !is_last_of_group(*at(frames, self.end - 1)) {
             // A whole chain can begin with functions in C, as that of an enumerator does. They have no evaluator, and
             // join the group that they call.
             if end != chain::BROKEN && self.groups != 0 {
@@ -159,7 +159,7 @@ impl Weave {
             scratch.stack.header.detail |= stack::WHOLE;
         }
         let is_whole = end != chain::BROKEN && scratch.stack.header.detail & stack::WHOLE != 0;
-        let is_one_frame = ends_group(*at(frames, self.natives));
+        let is_one_frame = is_last_of_group(*at(frames, self.natives));
         match self.groups.wrapping_sub(self.evaluators) as i64 {
             0 if is_whole => {}
             -1 if is_whole => self.is_served = 1,
@@ -290,7 +290,7 @@ impl Loop for Weaving<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
         let Weave { natives, next_managed, .. } = *self.weave;
-        if next_managed > natives && !ends_group(*at(self.frames, next_managed - 1)) {
+        if next_managed > natives && !is_last_of_group(*at(self.frames, next_managed - 1)) {
             self.push_inside_group();
         }
         (0..sys::opaque(PUSHED_PER_ROUND)).all(|_| self.push_next())
@@ -308,7 +308,7 @@ impl Weaving<'_> {
         for _ in 0..sys::opaque(EASY_FRAMES as u64) {
             sys::forget_memory(*scratch, *weave);
             let frame = *at(frames, weave.next_managed);
-            if ends_group(frame) {
+            if is_last_of_group(frame) {
                 break;
             }
             weave.next_managed += 1;

@@ -138,7 +138,7 @@ impl Loop for Blocks<'_> {
             let (word, left) = (self.0.window.word_with(lines.source + lines.done), lines.end - lines.done);
             lines.done += 8;
             if left <= 8 {
-                marks += lines.width.marks(word & u64::MAX >> (64 - 8 * left) % 64);
+                marks += lines.width.marks(word & u64::MAX >> ((64 - 8 * left) % 64));
                 break;
             }
             marks += lines.width.marks(word);

@@ -11,14 +11,9 @@ use crate::walk::weave::{self, chain};
 use crate::walk::window::LARGEST_STACK;
 use crate::walk::workspace::{Met, Workspace};
 
-/// Offsets in a `zend_execute_data`.
-const OPLINE: u64 = 0;
-const RETURN_VALUE: u64 = 16;
-const FUNCTION: u64 = 24;
-const THIS: u64 = 32;
-const CALL_INFO: u64 = 40;
-const PREVIOUS: u64 = 48;
-const FRAME_BYTES: u64 = 56;
+/// The words at the start of a `zend_execute_data`: its instruction, its next call, its generator if it has one, its function,
+/// `$this`, its call info, and its caller's frame.
+type Words = [u64; 7];
 
 /// Bits of the call info: it runs code that is outside any function; it was called from C.
 const CALL_CODE: u64 = 1 << 16;
@@ -64,7 +59,7 @@ pub extern "C" fn take_easy_php_frames(scratch: *mut Scratch, workspace: *mut Wo
     }
     weave::take_easy_frames(scratch, workspace, |Workspace { window, states, .. }| {
         let super::State { chain, recent, .. } = &mut states.php;
-        let [opline, _, generator, function, _, call_info, previous] = *window.words(chain.frame)?;
+        let [opline, _, generator, function, _, call_info, previous]: Words = *window.words(chain.frame)?;
         let met = recent.get(hash::of_pair(function, opline))?;
         (chain.frame, chain.generator) = (previous, generator);
         Some((frame_of(met), ends_group(met, call_info)))
@@ -111,22 +106,20 @@ fn collect(scratch: &Scratch, workspace: &mut Workspace) -> Option<u64> {
         (chain.generator, chain.cursor) = (cursor, if cursor == chain.outermost { 0 } else { chain.outermost });
         address = workspace.read(cursor.wrapping_add(GENERATOR_FRAME))?;
     }
-    workspace.window.bring(address, FRAME_BYTES)?;
-    let (window, chain) = (&workspace.window, &mut workspace.states.php.chain);
-    let member = |offset: u64| window.word_with(address.wrapping_add(offset));
-    let (function, call_info) = (member(FUNCTION), member(CALL_INFO));
+    workspace.window.bring(address, size_of::<Words>() as u64)?;
+    let [opline, _, generator, function, this, call_info, previous]: Words = *workspace.window.words(address)?;
+    let chain = &mut workspace.states.php.chain;
     if !is_delegating {
-        chain.frame = member(PREVIOUS);
+        chain.frame = previous;
         if function == 0 {
-            let generator = member(THIS);
-            (generator.wrapping_add(GENERATOR_PLACEHOLDER) == address).then_some(())?;
-            (chain.outermost, chain.cursor) = (generator, generator);
+            (this.wrapping_add(GENERATOR_PLACEHOLDER) == address).then_some(())?;
+            (chain.outermost, chain.cursor) = (this, this);
             return Some(chain::GOES_ON);
         }
-        chain.generator = member(RETURN_VALUE);
+        chain.generator = generator;
     }
     // The innermost frame's instruction is in a register, and what the frame has may be long out of date.
-    let opline = if workspace.weave.is_empty() { 0 } else { member(OPLINE) };
+    let opline = if workspace.weave.is_empty() { 0 } else { opline };
     let (key, is_top_level) = (hash::of_pair(function, opline), call_info & CALL_CODE != 0);
     let met = match workspace.states.php.recent.recall(key) {
         Some(met) => met,
