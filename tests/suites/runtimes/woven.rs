@@ -78,6 +78,24 @@ fn a_ruby_method_whose_class_has_no_name_has_only_its_own() {
 }
 
 #[test]
+fn the_constructor_of_a_php_attribute_has_its_callers() {
+    for php in each("php") {
+        let functions = ["attributes", "ReflectionAttribute::newInstance", "Priced::__construct", "Cart.spin"];
+        assert_plays(&php, &php.record("attributes", 0.5), &functions);
+    }
+}
+
+#[test]
+fn php_classes_whose_names_have_one_hash_are_told_apart() {
+    for php in each("php") {
+        let profile = php.record("alike", 0.5);
+        for method in ["CartAb::work", "CartBA::work"] {
+            profile.assert_among(|stack| stack.has(&php.name("Cart.spin")), 0.3, |stack| stack.has(method));
+        }
+    }
+}
+
+#[test]
 fn a_php_generator_has_those_that_yield_from_it() {
     for php in each("php") {
         let functions = ["suspended", "iterator_to_array", "forward", "relay", "produce", "Cart.spin"];

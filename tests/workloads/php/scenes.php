@@ -6,6 +6,8 @@
  * Before and after that it prints a line and waits for one, like the gates of `common.h`.
  */
 
+// phpcs:disable PSR1.Classes.ClassDeclaration
+
 use Shop\Cart;
 
 use function Shop\spin;
@@ -93,6 +95,46 @@ function fibers(): void
     $fiber = new Fiber('in_fiber');
     $fiber->start();
     repeat(fn () => $fiber->resume());
+}
+
+#[Attribute]
+class Priced
+{
+    public function __construct()
+    {
+        spin(2000);
+    }
+}
+
+#[Priced]
+function attributes(): void
+{
+    $attribute = (new ReflectionFunction(__FUNCTION__))->getAttributes()[0];
+    repeat(fn () => $attribute->newInstance());
+}
+
+trait Spinning
+{
+    public function work(): int
+    {
+        return spin(2000);
+    }
+}
+
+/** PHP gives the two names the same hash. */
+class CartAb
+{
+    use Spinning;
+}
+
+class CartBA
+{
+    use Spinning;
+}
+
+function alike(): void
+{
+    repeat(fn () => (new CartAb())->work() + (new CartBA())->work());
 }
 
 function mark_0(): int

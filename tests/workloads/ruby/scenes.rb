@@ -76,6 +76,7 @@ def mark_2 = Cart.spin(2000)
 # Each class is dropped before long, and its method calls the mark that its number gives. The heap is compacted meanwhile.
 def churn
   number = 100_000
+  GC.auto_compact = true
   repeat do
     name = "Made_#{number += 1}"
     source = "class #{name}; def made_#{number} = 1.then { mark_#{number % 3} }; end; #{name}.new.made_#{number}"

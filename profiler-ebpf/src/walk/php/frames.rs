@@ -4,7 +4,7 @@ use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
 
 use super::PHP;
-use super::function::{self, HIDDEN, INVALID, IS_USER};
+use super::function::{self, HIDDEN, INVALID, IS_USER, STAND_IN};
 use crate::kernel::task::Task;
 use crate::walk::scratch::Scratch;
 use crate::walk::weave::{self, chain};
@@ -133,6 +133,7 @@ fn collect(scratch: &Scratch, workspace: &mut Workspace) -> Option<u64> {
     };
     match met.id {
         INVALID => None,
+        STAND_IN => Some(chain::GOES_ON),
         // The other such function takes the place of a missing constructor, and calls nothing.
         HIDDEN => Some(if workspace.weave.is_empty() { chain::GOES_ON } else { chain::ENDED_IN_FIBER }),
         _ => workspace.weave.add(scratch, frame_of(met), !is_delegating && ends_group(met, call_info)),

@@ -9,11 +9,12 @@ use crate::walk::objects;
 use crate::walk::workspace::cache::Key;
 use crate::walk::workspace::{Workspace, hash_text};
 
-/// In place of an id. It is a function whose names cannot be read; it is no function; or it is one of two that the engine
-/// has for itself, such as the first of a fiber.
+/// In place of an id. It is a function whose names cannot be read; it is no function; it is one of two that the engine
+/// has for itself, such as the first of a fiber; or it stands for the place of an attribute while that is constructed.
 const UNNAMED: u64 = ObjectId::NONE.0;
 pub const INVALID: u64 = 1;
 pub const HIDDEN: u64 = 2;
+pub const STAND_IN: u64 = 3;
 
 /// Beside the line in what is remembered of a frame: the function is written in PHP.
 pub const IS_USER: u64 = 1 << 32;
@@ -29,8 +30,10 @@ const TYPE_EVAL: u64 = 4;
 
 /// The flags for public, protected and private, of which whatever is in a class has one.
 const VISIBILITY: u64 = 7;
-/// The flags of trampolines, of what PHP itself never caches, and of closures. Those are freed when they are no longer used.
-const PASSING: u64 = 1 << 18 | 1 << 19 | 1 << 22;
+const TRAMPOLINE: u64 = 1 << 18;
+/// The flags of trampolines, of what PHP itself never caches, of closures, and of the copies that tracers make of those. All
+/// are freed when they are no longer used.
+const PASSING: u64 = TRAMPOLINE | 1 << 19 | 1 << 22 | 1 << 26;
 const CLASS_NAME: u64 = 8;
 
 const OPLINE_BYTES: u64 = 32;
@@ -57,6 +60,7 @@ pub extern "C" fn identify_php_function(
     let (id, detail) = match read(workspace, function, is_top_level != 0) {
         None => (INVALID, 0),
         Some(INTERNAL) if workspace.states.php.function.u64(NAME) == 0 => (HIDDEN, 0),
+        Some(USER) if workspace.states.php.function.u64(NAME) == 0 => (STAND_IN, 0),
         Some(kind) => {
             let detail = if kind == INTERNAL { 0 } else { IS_USER | line(workspace, opline).unwrap_or(0) };
             (id_of(workspace, kind), detail)
@@ -69,7 +73,7 @@ pub extern "C" fn identify_php_function(
 /// Whether the function that was last identified as `id` stays where it is until the request ends. The code of a file does not.
 #[inline(always)]
 pub fn is_lasting(state: &super::State, id: u64) -> bool {
-    id > HIDDEN && state.function.u64(NAME) != 0 && state.function.u32(FLAGS) & PASSING == 0
+    id > STAND_IN && state.function.u64(NAME) != 0 && state.function.u32(FLAGS) & PASSING == 0
 }
 
 /// Copies the function, and gives its kind.
@@ -86,6 +90,7 @@ fn read(workspace: &mut Workspace, address: u64, is_top_level: bool) -> Option<u
         (TYPE_INTERNAL, _) => Some(INTERNAL),
         (TYPE_USER, false) if is_whole => Some(USER),
         (TYPE_USER | TYPE_EVAL, true) if is_whole && is_top_level => Some(TOP_LEVEL),
+        (TYPE_USER, true) if is_whole && function.u32(FLAGS) & TRAMPOLINE != 0 => Some(USER),
         _ => None,
     }
 }
@@ -103,7 +108,7 @@ fn line(workspace: &mut Workspace, opline: u64) -> Option<u64> {
 /// file.
 ///
 /// Without the opcode cache each request frees its functions, and the next one's get the same addresses. Nothing counts
-/// that, so the guard is the content of all three strings.
+/// that, so the guard has a hash of each of the three strings.
 #[inline(always)]
 fn id_of(workspace: &mut Workspace, kind: u64) -> u64 {
     let super::State { layout, function, .. } = &workspace.states.php;
@@ -120,7 +125,8 @@ fn id_of(workspace: &mut Workspace, kind: u64) -> u64 {
         }
         false => 0,
     };
-    let mut key = Key::new(workspace.process, name).guarded_by(kind << 32 | first_line);
+    // PHP's own hashes are weak, and classes that use one trait differ in nothing but their names.
+    let mut key = Key::new(workspace.process, name).guarded_by(kind << 32 | first_line).guarded_by(class);
     for string in [class, name, file] {
         key = key.guarded_by(hash_php_string(workspace, string));
     }

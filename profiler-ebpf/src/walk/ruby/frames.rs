@@ -55,7 +55,11 @@ pub extern "C" fn take_easy_ruby_frames(scratch: *mut Scratch, values: *mut Wind
         (state.frame < state.end).then_some(())?;
         let [pc, _, _, _, environment] = *window.words(state.frame)?;
         let [own, _, flags] = *values.words(environment.wrapping_sub(ENTRY))?;
-        (flags & MAGIC == MAGIC_METHOD || flags & MAGIC == MAGIC_C_METHOD).then_some(())?;
+        let pc = match flags & MAGIC {
+            MAGIC_METHOD => pc,
+            MAGIC_C_METHOD => 0,
+            _ => return None,
+        };
         let met = state.recent.get(hash::of_pair(own, pc))?;
         state.frame += u64::from(state.layout.frame_bytes);
         Some((Frame::new(RUBY, ObjectId(met.id), met.detail), flags & (FINISHES | HAS_NO_BYTECODE) == FINISHES))

@@ -85,14 +85,14 @@ extern "C" fn begin_ruby(scratch: *mut Scratch, workspace: *mut Workspace) -> u6
     0
 }
 
-/// The bits of the collector's flags that say what it has left to do, the value for sweeping, and the bit that is set while
-/// it runs.
+/// The bits of the collector's flags that say what it has left to do, the value for sweeping, and the bits that are set
+/// while it runs and while it compacts. Ruby 3.1 compacts in steps, between which the program runs.
 const COLLECTOR_MODE: u64 = 3;
 const SWEEPING: u64 = 2;
-const IS_COLLECTING: u64 = 0x20;
+const IS_COLLECTING: u64 = 0x60;
 
-/// How many collections have begun. Once one has marked all that is in use, no method that runs can be freed or moved until
-/// the next. So this fails before then.
+/// How many collections have begun. Once one has marked and moved all that is in use, no method that runs can be freed
+/// or moved until the next. So this fails before then.
 #[inline(always)]
 fn collections(workspace: &mut Workspace) -> Option<u64> {
     let State { layout, interpreter, .. } = &workspace.states.ruby;
