@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "spoil.c"
@@ -34,6 +35,8 @@ int getloadavg(double *loads, int count) {
     const uintptr_t *globals = dlsym(RTLD_DEFAULT, "executor_globals");
     uintptr_t *innermost = WORDS(globals[version && version() >= 80500 ? 64 : 61]);
     uintptr_t *frame = WORDS(WORDS(innermost[6])[6]), *function = WORDS(frame[3]);
+    // Without the request's time, every walk reads the structures.
+    *WORDS((char *)dlsym(RTLD_DEFAULT, "sapi_globals") + 296 + sizeof(struct stat)) = 0;
     spoil(frame, 7, part(3));
     spoil(function, 23, part(3));
     spoil(WORDS(function[1]), 3, part(3));

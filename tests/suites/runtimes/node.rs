@@ -70,7 +70,8 @@ fn compiled_code_that_is_moved_and_dropped_never_has_an_old_name() {
 #[test]
 fn a_deoptimised_frame_keeps_its_inlined_functions() {
     for node in each("node") {
-        let is_new = node.major_version() >= 22;
+        // Node.js 22 is built without Maglev.
+        let is_new = node.major_version() >= 24;
         for scene in ["deoptimised", "deoptimised_maglev"].into_iter().take(1 + usize::from(is_new)) {
             let node = node.with(&["--allow-natives-syntax", "--maglev"][..1 + usize::from(is_new)]);
             assert_plays(&node, &node.record(scene, 0.7), &["invoice", "price", "levy", "split"]);

@@ -131,7 +131,11 @@ def spoil = Process.getsid
 
 def victim = spoil
 
-def corrupt = victim
+# A collection is left unfinished, so that every walk reads the structures.
+def corrupt
+  GC.start(immediate_mark: false, immediate_sweep: false)
+  victim
+end
 
 # A stack that is taken while the compiler runs is truncated, so that does its work first.
 send(ARGV[0]) if defined?(RubyVM::YJIT) && RubyVM::YJIT.enabled?
