@@ -146,22 +146,22 @@ fn a_forked_child_has_its_names() {
     }
 }
 
-/// The log goes to a temporary file. With one more flag, each interpreted function has a copy of the interpreter's entry, which
-/// the map names too.
+/// The log goes to a temporary file. With the last flag, each interpreted function has a copy of the interpreter's entry, which
+/// the map names too. In the scene `brief`, many samples are in functions that have not yet made their frames.
 #[test]
 fn a_perf_map_adds_no_second_name() {
-    let flags = ["--perf-basic-prof", "--logfile=+", "--no-logfile-per-isolate"];
-    let ways = |node: Runtime| {
-        let interpreted = [&tiers(&node)[0].flags[..], &["--interpreted-frames-native-stack"], &flags].concat();
-        [node.with(&flags), node.with(&interpreted)]
-    };
-    for node in each("node").flat_map(ways) {
-        let profile = node.record("split", 0.5);
-        let map = format!("/tmp/perf-{}.map", profile.stacks().next().unwrap().pid);
-        assert!(std::fs::read_to_string(&map).unwrap().contains("checkout") && std::fs::remove_file(map).is_ok());
-        assert_plays(&node, &profile, &["split", "Cart.checkout"]);
-        let names_it_once = |stack: &Stack| stack.frames.iter().filter(|name| name.contains("checkout")).count() <= 1;
-        profile.assert_share(1.0, names_it_once);
-        profile.assert_share(0.999, |stack| stack.with_kinds().all(|(_, kind)| kind != "generated"));
+    let flags = ["--perf-basic-prof", "--logfile=+", "--no-logfile-per-isolate", "--interpreted-frames-native-stack"];
+    for node in each("node") {
+        let interpreted = [&tiers(&node)[0].flags[..], &flags].concat();
+        for (flags, scene, function) in [(&flags[..], "split", "checkout"), (&interpreted, "brief", "measure")] {
+            let node = node.with(flags);
+            let profile = node.record(scene, 0.7);
+            let map = format!("/tmp/perf-{}.map", profile.stacks().next().unwrap().pid);
+            assert!(std::fs::read_to_string(&map).unwrap().contains(function) && std::fs::remove_file(map).is_ok());
+            assert_plays(&node, &profile, &[scene, "repeat"]);
+            let names_it_once = |stack: &Stack| stack.frames.iter().filter(|name| name.contains(function)).count() <= 1;
+            profile.assert_share(1.0, names_it_once);
+            profile.assert_share(0.999, |stack| stack.with_kinds().all(|(_, kind)| kind != "generated"));
+        }
     }
 }

@@ -12,6 +12,7 @@ use crate::walk::workspace::Workspace;
 
 /// Values of [`Code::kind`].
 pub const NOT_FOUND: u64 = 0;
+pub const BUILTIN: u64 = 2;
 pub const REGEXP: u64 = 3;
 
 /// The code after a header starts at a multiple of this.
@@ -40,6 +41,12 @@ impl Code {
     #[inline(always)]
     pub fn is_optimised(&self, layout: &Layout) -> bool {
         self.kind > layout.baseline_kind.into()
+    }
+
+    /// Whether it only runs bytecode: it is baseline code, or a copy of a built-in such as the interpreter's entry.
+    #[inline(always)]
+    pub fn is_unoptimised(&self, layout: &Layout) -> bool {
+        self.kind == BUILTIN || self.kind == layout.baseline_kind.into()
     }
 
     #[inline(always)]

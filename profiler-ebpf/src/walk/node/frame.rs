@@ -4,7 +4,7 @@ use profiler_common::frame::ObjectId;
 use profiler_common::unwind::{Arch, Registers, origin, unsigned};
 
 use super::heap::is_object;
-use super::{NODE, role};
+use super::{NODE, NOTHING, role};
 use crate::kernel::arch::ARCH;
 use crate::kernel::sys;
 use crate::walk::scratch::Scratch;
@@ -111,7 +111,7 @@ pub extern "C" fn leave_node_frame(scratch: *mut Scratch, workspace: *mut Worksp
     let (Some(scratch), Some(workspace)) = (unsafe { (scratch.as_mut(), workspace.as_mut()) }) else { return GO_ON };
     let state = &mut workspace.states.node;
     // With no address, the code that has just been pushed would be pushed again.
-    if state.role != role::UNKNOWN || state.found.kind() == NODE {
+    if state.found.kind() == NODE || state.role != role::UNKNOWN && state.found.kind() != NOTHING.kind() {
         scratch.push(state.found);
     }
     if state.key != 0 && state.isolate != 0 && state.found.object != ObjectId::NONE {

@@ -28,6 +28,9 @@ use crate::kernel::sys;
 
 const NODE: FrameKind = FrameKind::NODE;
 
+/// In place of what was found: no frame is pushed.
+const NOTHING: Frame = Frame::new(FrameKind::KERNEL, ObjectId::NONE, 0);
+
 /// Values of [`State::role`]: how the walk has come by the address in its registers.
 mod role {
     /// The thread was interrupted there, or has called native code from there. That code may have no frame of its own, in
@@ -209,6 +212,9 @@ extern "C" fn name_node_frame(scratch: *mut Scratch, workspace: *mut Workspace) 
         return if workspace.states.node.slots.is_complete() && is_first { FRAMELESS } else { GO_ON };
     } else if state.slots.context == state.layout.builtin_exit.into() {
         function::name_called_builtin(workspace);
+    } else if state.code.is_unoptimised(&state.layout) {
+        // Only a whole frame tells its function. Until then the time is its caller's, and no perf map is asked.
+        state.found = NOTHING;
     } else if state.role == role::CALLER && !state.slots.is_entry() && has_budget {
         state.key = scratch.registers.pc;
     }
