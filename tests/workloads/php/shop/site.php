@@ -61,7 +61,12 @@ if (isset($_GET['peer'])) {
     $peer->start();
     register_shutdown_function(function () use ($peer): void {
         $peer->stop();
-        file_put_contents('/out/peer', $peer->getLog()->formatCollapsed(), FILE_APPEND);
+        // Its own format counts a sample once for each period in a tick, which would overstate how many there are.
+        $name = fn (array $frame): string => ltrim(($frame['class'] ?? '') . '::' . $frame['function'], ':');
+        $isNamed = fn (array $frame): bool => isset($frame['function']) && !isset($frame['closure_line']);
+        $line = fn (\ExcimerLogEntry $sample): string
+            => implode(';', array_map($name, array_filter(array_reverse($sample->getTrace()), $isNamed))) . " 1\n";
+        file_put_contents('/out/peer', array_map($line, iterator_to_array($peer->getLog())), FILE_APPEND);
     });
 }
 $site = new Site('prod', false);
