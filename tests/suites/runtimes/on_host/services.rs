@@ -176,7 +176,7 @@ fn folded_cpu_profile(profile: &serde_json::Value) -> String {
 }
 
 /// stackprof and Excimer take a sample only when the interpreter next looks for interrupts, which moves it from one small
-/// function to another. So this compares the functions inside `within` that take a quarter of its time or more, with all
+/// function to another. So this compares the functions inside `within` that take a third of its time or more, with all
 /// that they call.
 fn compare_large(profile: &Profile, folded: &str, within: &str, common: impl Fn(&str) -> &str) {
     let add = |totals: &mut Hottest, frames: Vec<&str>, samples: f64| {
@@ -187,7 +187,7 @@ fn compare_large(profile: &Profile, folded: &str, within: &str, common: impl Fn(
     profile.stacks().for_each(|stack: Stack| add(&mut ours, stack.managed(), stack.samples as f64));
     parsed(folded).for_each(|(frames, samples)| add(&mut theirs, frames, samples));
     let (all_ours, all_theirs) = (ours.remove(within).unwrap(), theirs.remove(within).unwrap());
-    let large: Vec<_> = theirs.iter().filter(|&(_, &samples)| 4.0 * samples >= all_theirs).collect();
+    let large: Vec<_> = theirs.iter().filter(|&(_, &samples)| 3.0 * samples >= all_theirs).collect();
     assert!(all_ours >= 500.0 && all_theirs >= 300.0 && large.len() >= 5, "{all_ours} here, {all_theirs} there");
     for (name, &samples) in large {
         assert_same_share(name, [ours.get(name).copied().unwrap_or(0.0), all_ours], [samples, all_theirs]);

@@ -48,7 +48,9 @@ class Site extends Kernel
     public function cart(Environment $twig): Response
     {
         $item = fn (int $n): array => ['name' => "item $n", 'shelf' => $n % 7, 'price' => $n * 7919 % 10007 / 100];
-        $items = array_filter(array_map($item, range(0, 599)), fn (array $item): bool => $item['shelf'] < 5);
+        // Pages that all take as long would keep in step with a peer that samples at each tick.
+        $numbers = range(0, mt_rand(200, 999));
+        $items = array_filter(array_map($item, $numbers), fn (array $item): bool => $item['shelf'] < 5);
         usort($items, fn (array $left, array $right): int => $left['price'] <=> $right['price']);
         return new Response($twig->render('cart.html.twig', ['items' => $items]));
     }
