@@ -153,12 +153,12 @@ fn a_perf_map_adds_no_second_name() {
     let flags = ["--perf-basic-prof", "--logfile=+", "--no-logfile-per-isolate", "--interpreted-frames-native-stack"];
     for node in each("node") {
         let interpreted = [&tiers(&node)[0].flags[..], &flags].concat();
-        for (flags, scene, function) in [(&flags[..], "split", "checkout"), (&interpreted, "brief", "measure")] {
-            let node = node.with(flags);
+        for (flags, scene, called) in [(&flags[..], "split", "Cart.checkout"), (&interpreted, "brief", "measure")] {
+            let (node, function) = (node.with(flags), called.trim_start_matches("Cart."));
             let profile = node.record(scene, 0.7);
             let map = format!("/tmp/perf-{}.map", profile.stacks().next().unwrap().pid);
             assert!(std::fs::read_to_string(&map).unwrap().contains(function) && std::fs::remove_file(map).is_ok());
-            assert_plays(&node, &profile, &[scene, "repeat"]);
+            assert_plays(&node, &profile, &[scene, "repeat", called]);
             let names_it_once = |stack: &Stack| stack.frames.iter().filter(|name| name.contains(function)).count() <= 1;
             profile.assert_share(1.0, names_it_once);
             profile.assert_share(0.999, |stack| stack.with_kinds().all(|(_, kind)| kind != "generated"));
