@@ -13,7 +13,6 @@ pub mod offsets;
 pub mod probe;
 pub mod records;
 pub mod runtimes;
-pub mod short_rule;
 pub mod sources;
 pub mod tables;
 pub mod unwind;

@@ -28,15 +28,16 @@ pub const fn pivots(node_type: u64) -> usize {
     if node_type == BRANCH_WITH_GAPS { 9 } else { 15 }
 }
 
-/// The content of the slot that covers `address`. A pivot is the last address of its slot; 0 ends the list.
+/// The content of the slot that covers `address`, and the last address that it covers. That is 0 for a node's last slot, which
+/// ends where the node does.
 #[inline(always)]
-pub fn child(node: &Node, node_type: u64, address: u64) -> u64 {
+pub fn child(node: &Node, node_type: u64, address: u64) -> (u64, u64) {
     let count = pivots(node_type);
     let mut slot = 0;
     while slot < count && node[1 + slot].wrapping_sub(1) < address.wrapping_sub(1) {
         slot += 1;
     }
-    node[(1 + count + slot) & 31]
+    (node[(1 + count + slot) & 31], if slot < count { node[1 + slot] } else { 0 })
 }
 
 #[cfg(test)]
@@ -50,14 +51,14 @@ mod tests {
             node[1..3].copy_from_slice(&[0xfff, 0x1fff]);
             node[1 + pivots(kind)..][..3].copy_from_slice(&[10, 11, 12]);
             let found = [1, 0xfff, 0x1000, 0x1fff, 0x2000].map(|address| child(&node, kind, address));
-            assert_eq!(found, [10, 10, 11, 11, 12]);
+            assert_eq!(found, [(10, 0xfff), (10, 0xfff), (11, 0x1fff), (11, 0x1fff), (12, 0)]);
         }
     }
 
     #[test]
     fn a_full_node_has_no_pivot_for_its_last_slot() {
         let node: Node = core::array::from_fn(|word| word as u64);
-        assert_eq!(child(&node, LEAF, 100), 31);
-        assert_eq!(child(&node, BRANCH_WITH_GAPS, 100), 19);
+        assert_eq!(child(&node, LEAF, 100), (31, 0));
+        assert_eq!(child(&node, BRANCH_WITH_GAPS, 100), (19, 0));
     }
 }

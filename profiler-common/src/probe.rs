@@ -7,12 +7,11 @@
 //! [`Site::effect`] works out from the registers where that jump is about to go.
 
 use crate::unwind::Arch;
+pub use crate::unwind::Register;
 
 /// Ranges of code that a function with an indirect jump may consist of: its body, and parts such as `.cold`.
 pub const PARTS: usize = 4;
 
-/// A register, as the index of its word in the kernel's `struct pt_regs`.
-pub type Register = u8;
 /// In place of a [`Register`]: zero.
 pub const NO_REGISTER: Register = u8::MAX;
 

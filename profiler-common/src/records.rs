@@ -1,4 +1,7 @@
-//! What crosses the ring: each stack, file and cgroup when it is first met, and never a sample.
+//! What crosses the ring: each stack, file and cgroup when it is first met. A sample crosses only while one of its files
+//! lacks its unwind table.
+
+use crate::frame::Frame;
 
 /// Bytes of a file's path that are sent. One more name may run past this.
 pub const PATH_BYTES: usize = 1024;
@@ -13,7 +16,7 @@ pub mod kind {
     pub const USER_STACK: u32 = 0;
     /// Followed by addresses, leaf first. `detail` holds the flags of [`super::stack`].
     pub const KERNEL_STACK: u32 = 1;
-    /// Followed by a [`super::FileMapping`]. `detail` is a process that maps it.
+    /// Followed by a [`super::FileMapping`]. `detail` is a process that maps it. With no path it is a 32-bit vDSO.
     pub const FILE: u32 = 2;
     /// The generated code of the process in `detail`.
     pub const GENERATED: u32 = 3;
@@ -30,6 +33,33 @@ pub mod kind {
     /// The process in `detail` runs a runtime that needs a layout for each process, and has none. `id` is the runtime's
     /// library, and is followed by the bias of its code.
     pub const LAYOUT_WANTED: u32 = 8;
+    /// What is needed to finish the walk of the user stack `id`, which follows. The record is the used part of a
+    /// [`crate::tables::Window`], and `detail` says what its words are: see [`super::unfinished`].
+    pub const UNFINISHED: u32 = 9;
+}
+
+/// The parts that are sent for an unfinished walk, in their order.
+pub mod unfinished {
+    /// The registers at its start, as in `struct pt_regs`. The window's start is their origin.
+    pub const REGISTERS: u32 = 0;
+    /// [`super::CodeRange`]s.
+    pub const MAPPINGS: u32 = 1;
+    /// Some of the stack.
+    pub const STACK: u32 = 2;
+}
+
+/// The most that may be waiting for unwind tables.
+pub const MOST_UNFINISHED_BYTES: u64 = 32 << 20;
+
+/// One executable mapping.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
+pub struct CodeRange {
+    pub start: u64,
+    pub len: u64,
+    /// The frame at `start`.
+    pub first: Frame,
 }
 
 /// Flags of a stack.

@@ -5,6 +5,7 @@
 
 use crate::bucket;
 use crate::config::{GROUP_SIZE, SOURCES};
+use crate::records::Header;
 use crate::sources::Cost;
 
 /// Slots, after the main ones, for rows that have lost all but their cgroup.
@@ -157,6 +158,8 @@ pub struct Control {
     pub spans_lost: u64,
     /// 1 if the ring had no room to report a change to a process.
     pub changes_lost: u64,
+    /// Of the copies for unfinished walks that userspace has not yet let go of.
+    pub unfinished_bytes: u64,
     /// The ids of the file last asked about, and of its inode.
     pub file_id: u64,
     pub inode_id: u64,
@@ -234,6 +237,8 @@ pub const WINDOW_BYTES: usize = 4096;
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
 pub struct Window {
+    /// Room to send it as a record.
+    pub header: Header,
     /// The addresses that it holds.
     pub start: u64,
     pub len: u64,

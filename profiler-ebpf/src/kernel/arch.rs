@@ -7,6 +7,8 @@ use super::sys::{self, Typed};
 #[cfg(bpf_target_arch = "x86_64")]
 mod layout {
     pub const ARCH: super::Arch = super::Arch::X86_64;
+    /// Those that hold a register. The kernel stack may end right after them.
+    pub const WORDS: usize = 20;
     pub const FP: u32 = 32;
     pub const LR: u32 = FP;
     pub const PC: u32 = 128;
@@ -28,6 +30,7 @@ mod layout {
 #[cfg(bpf_target_arch = "aarch64")]
 mod layout {
     pub const ARCH: super::Arch = super::Arch::Arm64;
+    pub const WORDS: usize = 33;
     pub const FP: u32 = 232;
     pub const LR: u32 = 240;
     pub const SP: u32 = 248;

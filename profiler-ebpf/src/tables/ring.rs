@@ -24,17 +24,30 @@ pub fn remember(bucket: &mut Bucket, word: u64) {
     sys::store(&mut bucket[sys::opaque(place) as usize & 3], word);
 }
 
+/// Whether more than this many quarters of the ring are in use.
+#[inline(always)]
+fn uses_more_than(quarters: u64) -> bool {
+    let ring = (&raw const RING).cast_mut().cast();
+    // SAFETY: it is a ring.
+    unsafe {
+        helper::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into())
+            > helper::bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 4 * quarters
+    }
+}
+
+/// What is left then is kept for the records without which samples would be dropped.
+#[inline(always)]
+pub fn is_nearly_full() -> bool {
+    uses_more_than(3)
+}
+
 /// Sends the `len` bytes that start at `header`. Userspace is woken if the record is `urgent` or the ring is filling.
 #[inline(always)]
 pub fn send(header: *const Header, len: u64, urgent: bool) -> bool {
     let ring = (&raw const RING).cast_mut().cast();
     // SAFETY: the verifier checks that `len` bytes can be read.
     unsafe {
-        let filling = || {
-            helper::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into())
-                > helper::bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 4
-        };
-        let wake = if urgent || filling() { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        let wake = if urgent || uses_more_than(1) { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         // In an NMI the kernel gives up at once if another CPU holds the ring's lock.
         (0..3).any(|_| helper::bpf_ringbuf_output(ring, header.cast_mut().cast(), len, wake.into()) == 0)
     }

@@ -3,10 +3,13 @@
 //! Nothing is tracked per process, so exec, fork, `dlopen` and reused PIDs need no care, and the same code has the
 //! same frames in every process.
 
+use core::ops::Range;
+
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::frame::{Frame, ObjectId};
+use profiler_common::records::{CodeRange, FileMapping};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::{hash, maple};
 
@@ -54,6 +57,11 @@ impl Mapping {
         self.is_shared != 0
     }
 
+    #[inline(always)]
+    pub fn range(&self) -> CodeRange {
+        CodeRange { start: self.start, len: self.len, first: self.first }
+    }
+
     /// What turns a position in its file into an address.
     #[inline(always)]
     pub fn bias(&self) -> u64 {
@@ -86,6 +94,10 @@ pub struct Mappings {
     mm: u64,
     /// What the search is at: a tagged node, and at its end a `vm_area_struct`.
     cursor: u64,
+    /// The last address of the mapping or the gap that it has come to.
+    last_address: u64,
+    /// The addresses of the mapping that is being added.
+    added: FileMapping,
     /// A copy of the node or mapping.
     copy: maple::Node,
     announcement: Announcement,
@@ -93,6 +105,8 @@ pub struct Mappings {
 
 const VM_EXEC: u64 = 4;
 const VM_SHARED: u64 = 8;
+const VM_HUGETLB: u64 = 0x40_0000;
+const HUGE_PAGE: u64 = 2 << 20;
 
 impl Mappings {
     /// Gets ready for the current process. What the last walk found is kept if it was in this process and no mapping has
@@ -125,6 +139,41 @@ impl Mappings {
         self.recent.get(sys::opaque(index) as usize)
     }
 
+    /// Like [`Self::at`], but it always asks the kernel's tree.
+    #[inline(always)]
+    pub fn look_up(&mut self, address: u64) -> Option<&Mapping> {
+        let index = add_mapping(self, address);
+        self.recent.get(sys::opaque(index) as usize)
+    }
+
+    /// Where the mapping or the gap that was last looked up ends. It is 0 at the end of memory.
+    #[inline(always)]
+    pub fn next_address(&self) -> u64 {
+        self.last_address.wrapping_add(1)
+    }
+
+    /// The addresses of the mapping that holds `address`, whatever it is for.
+    #[inline(always)]
+    pub fn range_at(&mut self, address: u64) -> Option<Range<u64>> {
+        self.find(address).then(|| self.member(offset!(vma_start))..self.member(offset!(vma_end)))
+    }
+
+    #[inline(always)]
+    pub fn is_code(&mut self, address: u64) -> bool {
+        self.find(address) && self.is_executable()
+    }
+
+    #[inline(always)]
+    fn is_executable(&self) -> bool {
+        self.member(offset!(vma_flags)) & VM_EXEC != 0
+    }
+
+    /// What turns an offset in the copied mapping's file into an address.
+    #[inline(always)]
+    fn bias(&self) -> u64 {
+        self.member(offset!(vma_start)).wrapping_sub(self.member(offset!(vma_page)) << (offset!(page_shift) & 63))
+    }
+
     /// A member of the copied mapping. The loader checks that each one lies within the copy.
     #[inline(always)]
     fn member(&self, offset: u32) -> u64 {
@@ -143,16 +192,26 @@ impl Mappings {
         if self.is_shared() { 0 } else { self.member(offset!(vma_file)) }
     }
 
-    /// Copies the `vm_area_struct` that holds `address`. Another thread may be changing the tree, so the result is
-    /// checked.
+    /// Copies the `vm_area_struct` that holds `address`, if there is one.
     #[inline(always)]
     fn find(&mut self, address: u64) -> bool {
-        self.cursor = peek(self.mm, offset!(mm_tree));
-        Descent { mappings: self, address }.repeat(12);
-        sys::copy_kernel(&mut self.copy, self.cursor)
-            && self.member(offset!(vma_mm)) == self.mm
-            && (self.member(offset!(vma_start))..self.member(offset!(vma_end))).contains(&address)
+        find_mapping(self, address) != 0
     }
+}
+
+/// Another thread may be changing the tree, so the result is checked.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_mapping(mappings: *mut Mappings, address: u64) -> u64 {
+    // SAFETY: it is part of a map value, or null.
+    let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
+    (mappings.cursor, mappings.last_address) = (peek(mappings.mm, offset!(mm_tree)), u64::MAX);
+    Descent { mappings, address }.repeat(12);
+    let is_found = mappings.cursor != 0
+        && sys::copy_kernel(&mut mappings.copy, mappings.cursor)
+        && mappings.member(offset!(vma_mm)) == mappings.mm
+        && (mappings.member(offset!(vma_start))..mappings.member(offset!(vma_end))).contains(&address);
+    is_found.into()
 }
 
 struct Descent<'a> {
@@ -163,10 +222,14 @@ struct Descent<'a> {
 impl Loop for Descent<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
-        let Mappings { cursor, copy, .. } = self.mappings;
+        let Mappings { cursor, copy, last_address, .. } = self.mappings;
         let node_type = maple::node_type(*cursor);
         let copied = sys::copy_kernel(copy, maple::node_address(*cursor));
-        *cursor = maple::child(copy, node_type, self.address);
+        let (child, last) = maple::child(copy, node_type, self.address);
+        *cursor = child;
+        if last != 0 {
+            *last_address = last;
+        }
         copied && node_type != maple::LEAF
     }
 }
@@ -177,36 +240,73 @@ impl Loop for Descent<'_> {
 extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
     // SAFETY: it is part of a map value, or null.
     let Some(mappings) = (unsafe { mappings.as_mut() }) else { return u64::MAX };
-    if !mappings.find(address) || mappings.member(offset!(vma_flags)) & VM_EXEC == 0 {
+    if !mappings.is_code(address) {
+        return u64::MAX;
+    }
+    mappings.added = FileMapping { start: mappings.member(offset!(vma_start)), end: mappings.member(offset!(vma_end)) };
+    let is_files = mappings.code_file() != 0 && mappings.member(offset!(vma_flags)) & VM_HUGETLB == 0;
+    if !is_files && find_original(mappings) == 0 {
         return u64::MAX;
     }
     let index = mappings.found % RECENT as u64;
     mappings.found += 1;
-    let (object, file) = (ObjectId(describe_mapping(mappings, index)), mappings.code_file());
+    let object = ObjectId(describe_mapping(mappings, index));
     if object != ObjectId::VDSO {
-        let (start, end) = (mappings.member(offset!(vma_start)), mappings.member(offset!(vma_end)));
+        let (file, start, end) =
+            (mappings.code_file(), mappings.member(offset!(vma_start)), mappings.member(offset!(vma_end)));
         objects::announce_mapped(&mut mappings.announcement, object.0, file, start, end);
     }
     index
 }
 
-/// Puts the mapping that was last found at `index` in `recent`, and gives its object's id.
+/// Some programs replace a stretch of their code with a copy on huge pages. If the mapping that is being added is such a copy,
+/// this copies a neighbour that still has the file. Gives 0 if the mappings have changed meanwhile.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_original(mappings: *mut Mappings) -> u64 {
+    // SAFETY: it is part of a map value, or null.
+    let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
+    let (FileMapping { start, end }, mm) = (mappings.added, Task::current().memory());
+    let is_in_program = start < mm.get(offset!(mm_code_end)) && mm.get::<u64>(offset!(mm_code)) < end;
+    if !is_in_program && (start | end) % HUGE_PAGE != 0 {
+        return 1;
+    }
+    // The two neighbours lie in their file as they do in memory, unless the copy is a whole segment. The program's own code
+    // may also lack one of them.
+    let (mut original, mut below) = (start, 0);
+    if mappings.find(start.wrapping_sub(1)) && mappings.code_file() != 0 {
+        below = mappings.code_file() ^ mappings.bias();
+        if is_in_program && mappings.is_executable() {
+            original = start.wrapping_sub(1);
+        }
+    }
+    if mappings.find(end)
+        && mappings.code_file() != 0
+        && (mappings.code_file() ^ mappings.bias() == below || is_in_program && mappings.is_executable())
+    {
+        original = end;
+    }
+    let is_found = mappings.find(original);
+    mappings.last_address = mappings.added.end.wrapping_sub(1);
+    is_found.into()
+}
+
+/// Puts the mapping that is being added at `index` in `recent`, and gives its object's id.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn describe_mapping(mappings: *mut Mappings, index: u64) -> u64 {
     // SAFETY: it is part of a map value, or null.
     let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
-    let ([start, end], file) =
-        ([offset!(vma_start), offset!(vma_end)].map(|at| mappings.member(at)), mappings.code_file());
+    let (FileMapping { start, end }, file) = (mappings.added, mappings.code_file());
     let first = if file != 0 {
         // No file system has code so far into a file. The mask keeps a frame's position from running into its kind.
-        let offset = mappings.member(offset!(vma_page)) << (offset!(page_shift) & 63) & ((1 << 55) - 1);
-        Frame::new(FrameKind::NATIVE, objects::file_id(file), offset)
+        Frame::new(FrameKind::NATIVE, objects::file_id(file), start.wrapping_sub(mappings.bias()) & ((1 << 55) - 1))
     } else if start == peek::<u64>(mappings.mm, offset!(mm_vdso)) {
-        Frame::new(FrameKind::NATIVE, ObjectId::VDSO, 0)
+        Frame::new(FrameKind::NATIVE, if start >> 32 == 0 { objects::id_of_32_bit_vdso() } else { ObjectId::VDSO }, 0)
     } else {
         Frame::new(FrameKind::GENERATED, mappings.process.id(), start)
     };
+    mappings.announcement.set_kind(first.kind());
     let layout =
         if first.kind() == FrameKind::NATIVE { runtime::layout(first.object) } else { runtime::layout_of_process() };
     let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind as u32);

@@ -2,12 +2,14 @@
 
 #[cfg(feature = "example-runtime")]
 mod example;
+mod fiber;
 mod java;
 mod mappings;
 mod native;
 mod node;
 pub mod objects;
 mod php;
+mod programs;
 mod publish;
 mod python;
 mod ruby;
@@ -16,6 +18,7 @@ mod runtime;
 pub mod scratch;
 pub mod stack;
 mod turns;
+mod unfinished;
 mod weave;
 mod window;
 mod workspace;
@@ -27,7 +30,7 @@ use profiler_common::runtimes::FrameKind;
 
 use crate::kernel::sys::{self, Loop};
 use crate::kernel::task::Task;
-use crate::settings::config;
+use crate::settings::{config, offset};
 use scratch::Scratch;
 use turns::BY_MAPPING;
 use window::Window;
@@ -95,6 +98,10 @@ fn walk(scratch: &mut Scratch) -> bool {
     }
     let thread = Task::current().tid();
     *scratch.stack_top(thread) = window.end(thread, scratch.registers.sp);
+    // Userspace could not add a runtime's frames.
+    if scratch.unfinished.is_wanted != 0 && !scratch.turns.has_met_runtime() {
+        unfinished::send_unfinished(scratch, window);
+    }
     true
 }
 
@@ -104,12 +111,15 @@ extern "C" fn begin_walk(scratch: *mut Scratch, window: *mut Window) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return STOP };
     let task = Task::current();
-    if task.is_kernel_thread() || task.memory().address() == 0 {
+    // While `execve` loads a program, the memory is already the new one's and has no code yet. The registers are the old one's.
+    if task.is_kernel_thread() || task.memory().get::<u64>(offset!(mm_code)) == 0 {
         return STOP;
     }
     scratch.mappings.begin(task.memory());
     scratch.empty();
     scratch.turns.begin();
+    scratch.programs.begin(&scratch.registers);
+    scratch.unfinished.is_wanted = 0;
     (scratch.parts, scratch.stack.header.kind, scratch.stack.header.detail) = (0, kind::USER_STACK, 0);
     window.begin(task.tid(), scratch.stack_top(task.tid()));
     GO_ON
@@ -186,7 +196,10 @@ extern "C" fn take_step(scratch: *mut Scratch, window: *mut Window) -> u64 {
     let skidded = || config!(precise) != 0 && sys::load(&scratch.precise_pc) != 0;
     let address = if skidded() { scratch.precise_pc } else { scratch.registers.instruction() };
     // What is not in executable memory is no return address.
-    let Some(mapping) = scratch.mappings.at(address) else { return STOP };
+    let Some(mapping) = scratch.mappings.at(address) else {
+        scratch.stack.header.detail |= flags::WHOLE * fiber::is_root_of_fiber(scratch, window, 0) as u32;
+        return STOP;
+    };
     sys::assign(&mut scratch.mapping, mapping);
     let outcome = if skidded() {
         scratch.push(scratch.mapping.frame_at(address));

@@ -5,6 +5,7 @@ use core::mem::offset_of;
 use profiler_common::frame::ObjectId;
 use profiler_common::hash;
 use profiler_common::records::{FileMapping, Header, NAME_BYTES, PATH_BYTES, kind};
+use profiler_common::runtimes::FrameKind;
 use profiler_common::tables::{self, Bucket};
 
 use crate::kernel::sys::{self, Loop, peek};
@@ -26,6 +27,14 @@ pub fn file_id(file: u64) -> ObjectId {
         state = hash::mix(state, peek::<u32>(inode, offset).into());
     }
     ObjectId(hash::finish(state))
+}
+
+/// Userspace has no 32-bit vDSO of its own, so it copies that of a process, which may have changed it. Each cgroup has its own id
+/// for it, and so can spoil only its own stacks.
+#[inline(always)]
+pub fn id_of_32_bit_vdso() -> ObjectId {
+    let cgroup = Task::current().cgroup().follow(offset!(cgroup_node)).get(offset!(node_id));
+    ObjectId(hash::finish(hash::mix(config!(seed) ^ ObjectId::VDSO.0, cgroup)))
 }
 
 /// What tells one process, from one exec to the next, from all others.
@@ -90,16 +99,23 @@ pub struct Announcement {
     names: [u8; PATH_BYTES + NAME_BYTES],
 }
 
+impl Announcement {
+    /// Says which kind of frames the next object has.
+    #[inline(always)]
+    pub fn set_kind(&mut self, frames: FrameKind) {
+        self.header.kind = if frames == FrameKind::NATIVE { kind::FILE } else { kind::GENERATED };
+    }
+}
+
 /// Announces the object that the current process maps from `start` to `end`, so that userspace can open it while it is
-/// there. `file` is the address of a `struct file`, or 0 for generated code.
+/// there. `file` is the address of a `struct file`, or 0 if there is none.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn announce_mapped(room: *mut Announcement, id: u64, file: u64, start: u64, end: u64) -> u64 {
     // SAFETY: it is part of a map value, or null.
     let Some(room) = (unsafe { room.as_mut() }) else { return 0 };
     announce(ObjectId(id), true, || {
-        let kind = if file == 0 { kind::GENERATED } else { kind::FILE };
-        room.header = Header { kind, detail: Task::current().pid(), id };
+        (room.header.detail, room.header.id) = (Task::current().pid(), id);
         room.mapping = FileMapping { start, end };
         let Path { mount, dentry } = peek(file, offset!(file_path));
         (room.mount, room.dentry, room.written) = (mount.wrapping_sub(offset!(mount_inner).into()), dentry, 0);

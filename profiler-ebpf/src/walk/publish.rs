@@ -41,7 +41,7 @@ pub fn send(id: u64, header: &mut Header, bytes: u64) -> u64 {
 }
 
 #[inline(always)]
-fn id_of(scratch: &Scratch) -> u64 {
+pub fn id_of(scratch: &Scratch) -> u64 {
     hash::finish(hash::mix(scratch.hash, scratch.stack.header.detail.into()))
 }
 

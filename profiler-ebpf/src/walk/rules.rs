@@ -9,7 +9,6 @@ use aya_ebpf::maps::{Array, HashMap};
 use profiler_common::config::user_stacks;
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::runtimes::FrameKind;
-use profiler_common::short_rule::ShortRule;
 use profiler_common::tables::{self, TablePlace};
 use profiler_common::unwind::Rule;
 
@@ -39,21 +38,21 @@ struct CachedRule {
 
 impl CachedRule {
     #[inline(always)]
-    fn new(frame: Frame, rule: Rule) -> Self {
-        Self { check: frame.fingerprint() ^ rule.0, rule: rule.0 }
+    fn new(frame: Frame, rule: u64) -> Self {
+        Self { check: frame.fingerprint() ^ rule, rule }
     }
 
     #[inline(always)]
-    fn rule_for(&self, frame: Frame) -> Option<Rule> {
+    fn rule_for(&self, frame: Frame) -> Option<u64> {
         let (check, rule) = (sys::load(&self.check), sys::load(&self.rule));
-        (check ^ rule == frame.fingerprint()).then_some(Rule(rule))
+        (check ^ rule == frame.fingerprint()).then_some(rule)
     }
 }
 
 #[repr(C)]
 struct RecentRule {
     fingerprint: u64,
-    rule: ShortRule,
+    rule: Rule,
 }
 
 /// The part of a scratch area that serves to find rules.
@@ -62,6 +61,9 @@ pub struct Rules {
     /// The rows of a table that a binary search has left.
     first_row: u64,
     row_count: u64,
+    /// The word of an arena that was last read.
+    arena: u64,
+    index: u64,
     /// At a low sampling rate the target has emptied the CPU's caches and TLB since the last walk. These entries lie
     /// together, where the shared cache would cost a miss for each frame.
     recent: [RecentRule; RECENT_RULES],
@@ -75,7 +77,7 @@ impl Rules {
 
     /// The rule of a frame that [`has_table`], if it was used lately.
     #[inline(always)]
-    pub fn recent(&self, frame: Frame) -> Option<&ShortRule> {
+    pub fn recent(&self, frame: Frame) -> Option<&Rule> {
         let entry = &self.recent[Self::index(frame)];
         (entry.fingerprint == frame.fingerprint()).then_some(&entry.rule)
     }
@@ -86,8 +88,21 @@ impl Rules {
             return Rule::GUESS;
         }
         self.recent(frame)
-            .map(ShortRule::rule)
-            .unwrap_or_else(|| Rule(find_rule(self, frame.object.0, frame.position())))
+            .copied()
+            .unwrap_or_else(|| Rule::from_word(find_rule(self, frame.object.0, frame.position())))
+    }
+
+    /// Says whether the rule of `frame` has a program, which [`Self::next_word`] then gives.
+    #[inline(always)]
+    pub fn find_program(&mut self, frame: Frame) -> bool {
+        Rule::from_word(search_table(self, frame.object.0, frame.position())).has_program()
+    }
+
+    #[inline(always)]
+    pub fn next_word(&mut self) -> Option<u64> {
+        self.index += 1;
+        let arena = maps::lookup(&ARENAS, &(self.arena as u32));
+        if arena.is_null() { None } else { word(arena, self.index) }
     }
 }
 
@@ -104,36 +119,50 @@ extern "C" fn find_rule(rules: *mut Rules, file: u64, offset: u64) -> u64 {
     // Code that is close together has entries that are, which spares the TLB.
     let shared = RULES.at((frame.fingerprint() >> 2) as u32 % SHARED_RULES);
     // SAFETY: it is part of a map value, or null.
-    let (Some(rules), Some(shared)) = (unsafe { rules.as_mut() }, shared) else { return Rule::LOST.0 };
+    let (Some(rules), Some(shared)) = (unsafe { rules.as_mut() }, shared) else { return Rule::LOST.word() };
     let rule = match shared.rule_for(frame) {
         Some(rule) => rule,
-        None => {
-            // A guess might skip a frame unnoticed, and a table that is not there yet will be in a moment.
-            let Some(place) = TABLES.at(frame.object) else { return Rule::LOST.0 };
-            // Nor is a guess kept, since the table may yet come, when there is room for it.
-            let Some(rule) = search_table(place, offset, rules) else { return Rule::GUESS.0 };
-            *shared = CachedRule::new(frame, rule);
-            rule
-        }
+        None => match search_table(rules, file, offset) {
+            // Neither is kept, since the table may yet come.
+            NO_TABLE => return Rule::GUESS.word(),
+            PENDING => return PENDING,
+            rule => {
+                *shared = CachedRule::new(frame, rule);
+                rule
+            }
+        },
     };
-    if let Some(rule) = ShortRule::of(rule) {
-        rules.recent[Rules::index(frame)] = RecentRule { fingerprint: frame.fingerprint(), rule };
-    }
-    rule.0
+    let recent = &mut rules.recent[Rules::index(frame)];
+    // SAFETY: a rule is one word, and any bits are valid.
+    (recent.fingerprint, recent.rule) = (frame.fingerprint(), unsafe { core::mem::transmute::<u64, Rule>(rule) });
+    rule
 }
 
+const PENDING: u64 = Rule::PENDING.word();
+/// In place of a rule: the file's table could not be had.
+const NO_TABLE: u64 = Rule::only(u16::MAX).word();
+
 /// A table's rows are sorted. Each has a file offset in its upper half and the index of its rule in the lower.
-#[inline(always)]
-fn search_table(place: &TablePlace, offset: u64, rules: &mut Rules) -> Option<Rule> {
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_table(rules: *mut Rules, file: u64, offset: u64) -> u64 {
+    // SAFETY: it is part of a map value, or null.
+    let (Some(rules), Some(place)) = (unsafe { rules.as_mut() }, TABLES.at(ObjectId(file))) else { return PENDING };
     let arena = maps::lookup(&ARENAS, &place.arena);
     if arena.is_null() || place.rows == 0 || offset >> 32 != 0 {
-        return None;
+        return NO_TABLE;
     }
-    (rules.first_row, rules.row_count) = (place.start.into(), place.rows.into());
-    let mut search = Search { arena, offset, rules };
-    search.repeat(32);
-    let row = search.word(search.rules.first_row)?;
-    search.word(u64::from(place.start + place.rows) + (row & 0xffff_ffff)).map(Rule)
+    (rules.first_row, rules.row_count, rules.arena) = (place.start.into(), place.rows.into(), place.arena.into());
+    Search { arena, offset, rules }.repeat(32);
+    let Some(row) = word(arena, rules.first_row) else { return NO_TABLE };
+    rules.index = u64::from(place.start + place.rows) + (row & 0xffff_ffff);
+    word(arena, rules.index).unwrap_or(NO_TABLE)
+}
+
+#[inline(always)]
+fn word(arena: *mut c_void, index: u64) -> Option<u64> {
+    // SAFETY: an arena is an array of words.
+    unsafe { maps::lookup(arena, &(index as u32)).cast::<u64>().as_ref().copied() }
 }
 
 /// A binary search for the last row at or before `offset`.
@@ -143,19 +172,11 @@ struct Search<'a> {
     rules: &'a mut Rules,
 }
 
-impl Search<'_> {
-    #[inline(always)]
-    fn word(&self, index: u64) -> Option<u64> {
-        // SAFETY: an arena is an array of words.
-        unsafe { maps::lookup(self.arena, &(index as u32)).cast::<u64>().as_ref().copied() }
-    }
-}
-
 impl Loop for Search<'_> {
     #[inline(always)]
     fn round(&mut self, _: u32) -> bool {
         let (first, count) = (self.rules.first_row, self.rules.row_count);
-        let Some(row) = self.word(first + count / 2) else { return false };
+        let Some(row) = word(self.arena, first + count / 2) else { return false };
         (self.rules.first_row, self.rules.row_count) =
             if row >> 32 <= self.offset { (first + count / 2, count - count / 2) } else { (first, count / 2) };
         self.rules.row_count > 1

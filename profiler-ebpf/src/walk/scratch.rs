@@ -9,9 +9,11 @@ use profiler_common::tables::WALKS_PER_CPU;
 use profiler_common::unwind::Registers;
 
 use super::mappings::{Mapping, Mappings};
+use super::programs::Programs;
 use super::publish::SEGMENT_FRAMES;
 use super::rules::Rules;
 use super::turns::Turns;
+use super::unfinished::Unfinished;
 use super::window::StackTop;
 use crate::kernel::sys;
 use crate::settings::config;
@@ -40,6 +42,8 @@ pub struct Scratch {
     pub parts: u64,
     /// The id of the segment that was last taken off the stack, or 0.
     pub last_segment: u64,
+    pub unfinished: Unfinished,
+    pub programs: Programs,
     pub mappings: Mappings,
     /// By thread id, modulo their number.
     stack_tops: [StackTop; 64],

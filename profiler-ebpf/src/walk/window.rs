@@ -30,7 +30,7 @@ const TOP_UNKNOWN: u64 = 0;
 const TOP_MISLEADS: u64 = 1;
 
 #[repr(transparent)]
-pub struct Window(tables::Window);
+pub struct Window(pub tables::Window);
 
 /// The window of a scratch slot.
 #[inline(always)]

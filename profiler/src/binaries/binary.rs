@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, OnceLock};
 
@@ -11,10 +12,11 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::held::HeldFile;
 use super::summary::Summary;
+use crate::bpf::VDSO;
 use crate::profile::Module;
 use crate::scope::Root;
 
-pub const VDSO: &str = "[vdso]";
+const LARGEST_VDSO: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub struct Binary {
@@ -85,8 +87,19 @@ impl Binary {
 
     /// A copy of our own vDSO, which every 64-bit process on this kernel shares.
     pub fn vdso() -> Option<Self> {
+        Self::of_vdso(own_vdso()?)
+    }
+
+    /// A copy of the vDSO that a 32-bit process has at `addresses`.
+    pub fn vdso_of(pid: u32, addresses: &Range<u64>) -> Option<Self> {
+        let mut bytes = vec![0; (addresses.end - addresses.start).min(LARGEST_VDSO) as usize];
+        File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut bytes, addresses.start).ok()?;
+        Self::of_vdso(&bytes)
+    }
+
+    fn of_vdso(bytes: &[u8]) -> Option<Self> {
         let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
-        file.write_all(own_vdso()?).ok()?;
+        file.write_all(bytes).ok()?;
         Some(Self::new(file, VDSO.into(), None))
     }
 }

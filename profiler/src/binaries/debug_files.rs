@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::debuginfod::{Debuginfod, Fetched};
-use super::image::{Plan, Sources};
+use super::image::{Plan, Sources, SplitFile};
 use super::summary::{DebugLink, SharedLink, Summary};
 use super::{Binary, Notes};
 use crate::scope::Root;
@@ -52,32 +52,36 @@ impl Finder {
 
     /// The files from which the worker names `binary`.
     pub fn sources(&mut self, binary: &Binary, dwarf: bool, notes: &mut Notes) -> io::Result<Sources> {
-        let path = Path::new(binary.module.path.trim_end_matches(" (deleted)"));
-        let root = binary.root.as_deref();
-        let summary = binary.summary.clone();
-        let own = Found { file: binary.file().try_clone()?, summary, place: root.map(|root| (root, path.into())) };
-
-        let vdso = binary.module.path == super::binary::VDSO;
-        let complete = own.summary.has_dwarf;
-        let debug = if complete || vdso { None } else { self.debug_file(&own, notes) };
+        let (own, root, path) = (Found::of(binary)?, binary.root.as_deref(), path_of(binary));
+        let vdso = binary.module.path == crate::bpf::VDSO;
+        let debug = if vdso { None } else { self.debug_file(&own, notes) };
         let described = debug.as_ref().unwrap_or(&own);
         let dwarf = dwarf && described.summary.has_dwarf;
-        let (shared_name, shared) = dwarf.then(|| self.shared_file(described, root, notes)).flatten().unzip();
+        let shared = dwarf.then(|| self.shared_file(described, root, notes)).flatten();
         let package = root.filter(|_| dwarf).and_then(|root| open(root, path.with_added_extension("dwp")));
         Ok(Sources {
-            plan: Plan { vdso, dwarf, shared_name },
+            plan: Plan { vdso, dwarf },
             files: [Some(own.file), debug.map(|found| found.file), shared, package.map(|found| found.file)],
         })
     }
 
+    /// The debug file of `binary`, if that is on this machine.
+    pub fn local_debug_file(binary: &Binary) -> Option<File> {
+        let mut finder = Self::new(Debuginfod::new("", PathBuf::new()));
+        Some(finder.debug_file(&Found::of(binary).ok()?, &mut Notes::default())?.file)
+    }
+
     fn debug_file<'a>(&mut self, own: &Found<'a>, notes: &mut Notes) -> Option<Found<'a>> {
+        if own.summary.has_dwarf {
+            return None;
+        }
         let id = own.summary.build_id.as_deref();
         let inside = own.place.as_ref().and_then(|(root, path)| in_root(root, id).or_else(|| linked(own, root, path)));
         inside.or_else(|| self.outside(id?, notes))
     }
 
-    /// The file into which `dwz` moved what several debug files have in common, and the name they know it by.
-    fn shared_file(&mut self, debug: &Found, root: Option<&Root>, notes: &mut Notes) -> Option<(Vec<u8>, File)> {
+    /// The file into which `dwz` moved what several debug files have in common.
+    fn shared_file(&mut self, debug: &Found, root: Option<&Root>, notes: &mut Notes) -> Option<File> {
         let SharedLink { name, build_id: id } = debug.summary.shared_link.clone()?;
         let named = Path::new(OsStr::from_bytes(&name));
         let beside = || {
@@ -94,7 +98,7 @@ impl Finder {
             })
         };
         let near = beside().or_else(|| in_root(root?, Some(&id))).map(|found| found.file).or_else(in_directories);
-        Some((name.clone(), near.or_else(|| Some(self.outside(&id, notes)?.file))?))
+        near.or_else(|| Some(self.outside(&id, notes)?.file))
     }
 
     fn host_directories(&self) -> impl Iterator<Item = &Path> {
@@ -117,7 +121,24 @@ impl Finder {
     }
 }
 
-impl Found<'_> {
+/// Opens a file of split DWARF inside the container: where the compiler left it, or else beside the binary.
+pub fn split_file(binary: &Binary, wanted: &SplitFile) -> Option<File> {
+    let [directory, path] = [&wanted.directory, &wanted.path].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
+    let beside = path_of(binary).parent()?;
+    let places = [beside.join(directory).join(path), beside.join(path), beside.join(path.file_name()?)];
+    places.iter().find_map(|place| binary.root.as_ref()?.open(place).ok())
+}
+
+fn path_of(binary: &Binary) -> &Path {
+    Path::new(binary.module.path.trim_end_matches(" (deleted)"))
+}
+
+impl<'a> Found<'a> {
+    fn of(binary: &'a Binary) -> io::Result<Self> {
+        let place = binary.root.as_deref().map(|root| (root, path_of(binary).into()));
+        Ok(Self { file: binary.file().try_clone()?, summary: binary.summary.clone(), place })
+    }
+
     fn has_id(&self, id: &str) -> bool {
         self.summary.build_id.as_deref() == Some(id)
     }

@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::read::{ReadCache, ReadCacheOps};
 use object::{LittleEndian as Le, ReadRef, elf};
+use profiler_common::unwind::Arch;
 
 /// The headers of a real program take a few kilobytes.
 const READ_BUDGET: u64 = 1 << 20;
@@ -71,19 +72,38 @@ impl Headers {
         Self::parse(Budgeted { cache: &cache, left: &Cell::new(READ_BUDGET) })
     }
 
+    /// The architecture whose registers its frames are described in. 32-bit x86 uses those of x86-64.
+    pub fn arch(&self) -> Option<Arch> {
+        match (self.machine, self.is_64) {
+            (elf::EM_X86_64, true) | (elf::EM_386, false) => Some(Arch::X86_64),
+            (elf::EM_AARCH64, true) => Some(Arch::Arm64),
+            _ => None,
+        }
+    }
+
+    pub fn word_bytes(&self) -> u8 {
+        if self.is_64 { 8 } else { 4 }
+    }
+
     /// The section called `name`, if it has contents.
     pub fn section(&self, name: &str) -> Option<&Section> {
         self.sections.iter().find(|section| *section.name == *name.as_bytes() && !section.offsets.is_empty())
     }
 
-    /// The file name in a section that links to another file, and the bytes after the name's NUL.
-    pub fn link(&self, file: &File, section: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+    /// The file name in a section that links to another file, and the bytes after the name's NUL. The name begins after
+    /// `skipped` bytes.
+    pub fn link(&self, file: &File, section: &str, skipped: u64) -> Option<(Vec<u8>, Vec<u8>)> {
         let Range { start, end } = self.section(section)?.offsets;
-        let mut name = vec![0; Some(end - start).filter(|size| *size <= LONGEST_LINK)? as usize];
-        file.read_exact_at(&mut name, start).ok()?;
+        let mut name = vec![0; (end - start).checked_sub(skipped).filter(|size| *size <= LONGEST_LINK)? as usize];
+        file.read_exact_at(&mut name, start + skipped).ok()?;
         let rest = name.split_off(name.iter().position(|byte| *byte == 0)?);
         Some((name, rest[1..].to_vec()))
     }
+}
+
+/// `File::metadata` would use a system call that also takes paths, which a confined child may not make.
+pub fn size_of_file(file: &File) -> std::io::Result<u64> {
+    Ok(rustix::fs::fstat(file)?.st_size as u64)
 }
 
 /// A build id as text, if it has a believable length.
@@ -158,7 +178,7 @@ struct Positioned<'a> {
 
 impl ReadCacheOps for Positioned<'_> {
     fn len(&mut self) -> Result<u64, ()> {
-        self.file.metadata().map(|metadata| metadata.len()).map_err(drop)
+        size_of_file(self.file).map_err(drop)
     }
 
     fn seek(&mut self, position: u64) -> Result<u64, ()> {

@@ -28,12 +28,21 @@ pub use notes::Notes;
 use worker::{Answer, Question, Worker};
 pub use worker::{SUBCOMMAND as WORKER_SUBCOMMAND, serve as run_worker};
 
-/// Longer names are cut. Real ones of this length are templates that nobody reads to the end.
+/// Longer names are shortened. Real ones of this length are templates that nobody reads in full.
 pub const LONGEST_NAME: usize = 1024;
 
-/// A name from a target's file as text.
+/// A name from a target's file as text. A long one loses its middle, since a method's own name comes last. A checksum takes
+/// the place of that, so that no two names become one.
 pub fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_NAME)]).into_owned()
+    const KEPT_AT_EACH_END: usize = LONGEST_NAME / 2 - 8;
+    let whole = String::from_utf8_lossy(bytes);
+    if whole.len() <= LONGEST_NAME {
+        return whole.into_owned();
+    }
+    let mut checksum = flate2::Crc::new();
+    checksum.update(bytes);
+    let (head, tail) = (whole.floor_char_boundary(KEPT_AT_EACH_END), whole.ceil_char_boundary(whole.len() - KEPT_AT_EACH_END));
+    format!("{}...{:08x}...{}", &whole[..head], checksum.sum(), &whole[tail..])
 }
 
 /// The sites at which probes see the calls of the function `name` begin and end, each with its file offset. The name
@@ -41,7 +50,7 @@ pub fn text(bytes: &[u8]) -> String {
 pub fn find_function(binary: &Arc<Binary>, name: &str) -> anyhow::Result<Vec<(u64, Site)>> {
     let path = &binary.module.path;
     let sources = || Finder::default().sources(binary, false, &mut Notes::default());
-    let answer = Worker::default().ask(0, sources, Question::Function(name.trim().to_owned()));
+    let answer = Worker::default().ask(0, sources, Question::Function(name.trim().to_owned()), None);
     summary::end_child();
     match answer {
         Ok(Answer::Function(found)) => found.map_err(|why| anyhow!("cannot probe `{name}` in {path}: {why}")),

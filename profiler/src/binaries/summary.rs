@@ -44,7 +44,7 @@ pub struct DebugLink {
     pub checksum: u32,
 }
 
-/// `.gnu_debugaltlink`: the file into which `dwz` moved what several debug files have in common.
+/// `.gnu_debugaltlink` or `.debug_sup`: the file into which `dwz` moved what several debug files have in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SharedLink {
     pub name: Vec<u8>,
@@ -84,12 +84,17 @@ impl Summary {
         let debug_link =
             |(name, rest): (_, Vec<u8>)| Some(DebugLink { name, checksum: u32::from_le_bytes(*rest.last_chunk()?) });
         let shared_link = |(name, rest): (_, Vec<u8>)| Some(SharedLink { name, build_id: hex(&rest)? });
+        // DWARF 5 has a section of its own for that: a version and a flag, the name, and an id behind its length. The
+        // shared file has the same section, with no name.
+        let supplement = headers.link(file, ".debug_sup", 3);
+        let supplement = supplement.and_then(|(name, rest)| shared_link((name, rest.get(1..)?.to_vec())));
+        let own_id = supplement.as_ref().filter(|link| link.name.is_empty()).map(|link| link.build_id.clone());
         Some(Self {
             has_dwarf: headers.section(".debug_info").is_some(),
             has_symbol_table: headers.section(".symtab").is_some(),
-            debug_link: headers.link(file, ".gnu_debuglink").and_then(debug_link),
-            shared_link: headers.link(file, ".gnu_debugaltlink").and_then(shared_link),
-            build_id: headers.build_id,
+            debug_link: headers.link(file, ".gnu_debuglink", 0).and_then(debug_link),
+            shared_link: headers.link(file, ".gnu_debugaltlink", 0).and_then(shared_link).or(supplement.filter(|_| own_id.is_none())),
+            build_id: own_id.or(headers.build_id),
         })
     }
 }

@@ -1,5 +1,5 @@
 //! The kernel memory that holds unwind tables. It is made in arenas as tables need it, and is not mapped here between
-//! writes.
+//! uses.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,6 +41,10 @@ impl Arenas {
         let arena = Shared::<u64>::new(arena.as_fd(), *len).context("mmap")?;
         arena.words()[place.start as usize..].iter().zip(words).for_each(|(slot, &word)| slot.store(word, Relaxed));
         self.places.insert(file, place).context("BPF_MAP_UPDATE_ELEM")
+    }
+
+    pub fn map_all(&self) -> Result<Vec<Shared<u64>>> {
+        self.arenas.iter().map(|(arena, len)| Shared::new(arena.as_fd(), *len).context("mmap")).collect()
     }
 
     /// Has the programs walk `file` by frame pointers instead of waiting for its table.

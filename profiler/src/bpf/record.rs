@@ -12,6 +12,9 @@ use zerocopy::FromBytes;
 
 use super::Plain;
 
+/// The path of the code that the kernel maps into every process.
+pub const VDSO: &str = "[vdso]";
+
 /// One record. See `profiler_common::records` for the layouts.
 #[derive(Debug, PartialEq)]
 pub enum Record {
@@ -41,6 +44,13 @@ pub enum Record {
         pid: u32,
         description: Box<[u8]>,
     },
+    /// One of the parts that are needed to finish the walk of the stack `id`.
+    Unfinished {
+        id: u64,
+        part: u32,
+        start: u64,
+        words: Box<[u64]>,
+    },
     LayoutWanted {
         pid: u32,
         file: ObjectId,
@@ -69,12 +79,13 @@ impl Record {
             kind::KERNEL_STACK => Self::KernelStack { id, addresses: slice(body)?.into(), flags: detail },
             kind::FILE => {
                 let (FileMapping { start, end }, names) = FileMapping::read_from_prefix(body).ok()?;
+                let is_vdso = names.is_empty();
                 let names = names.split(|&byte| byte == 0).rev().map(OsStr::from_bytes);
                 Self::File {
                     id: ObjectId(id),
                     pid: detail,
                     addresses: start..end,
-                    path: once(OsStr::new("/")).chain(names).collect(),
+                    path: if is_vdso { VDSO.into() } else { once(OsStr::new("/")).chain(names).collect() },
                 }
             }
             kind::GENERATED => Self::Generated { id: ObjectId(id), pid: detail },
@@ -84,6 +95,10 @@ impl Record {
                 pid: detail & 0xff_ffff,
                 description: body.into(),
             },
+            kind::UNFINISHED => {
+                let [start, _len, _stack_top, words @ ..] = slice(body)? else { return None };
+                Self::Unfinished { id, part: detail, start: *start, words: words.into() }
+            }
             kind::LAYOUT_WANTED => {
                 Self::LayoutWanted { pid: detail, file: ObjectId(id), bias: u64::read_from_bytes(body).ok()? }
             }

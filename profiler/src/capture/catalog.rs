@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use foldhash::HashMap;
+use indexmap::IndexMap;
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::records::{PATH_BYTES, stack};
 use profiler_common::runtimes::FrameKind;
 
 use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
+use super::unfinished::{Outcome, Unfinished};
 use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
 use crate::runtimes::native::Store;
 use crate::runtimes::{self, Description, Loaded};
@@ -23,6 +25,11 @@ const CGROUP_BYTES: usize = 16 << 20;
 /// New stacks that make a drain due, since only a drain lets them be forgotten.
 const STACK_BYTES_PER_DRAIN: usize = STACK_BYTES / 16;
 
+/// Snapshots that may be on their way at once. Each CPU sends one at a time.
+const MOST_SNAPSHOTS: usize = 256;
+/// What a stack is taken to need once its walk has been finished.
+const FINISHED_BYTES: usize = 1024;
+
 /// One half of a stack.
 pub struct Half {
     /// Leaf first.
@@ -33,6 +40,8 @@ pub struct Half {
     pub code: Box<[(ObjectId, Arc<Code>)]>,
     /// What its frames of the kind `PART` stand for, in their order.
     pub parts: Box<[Arc<Half>]>,
+    /// For an [unfinished](super::unfinished) walk: what is to take its place.
+    pub finished: Option<Outcome>,
 }
 
 pub struct Catalog {
@@ -49,6 +58,8 @@ pub struct Catalog {
     cgroups: Known<Arc<str>>,
     /// The names so far of cgroups whose root has not arrived, last first.
     partial: HashMap<u64, Vec<(u64, String)>>,
+    /// By id: the snapshots whose stacks have not arrived, the latest last.
+    snapshots: IndexMap<u64, Unfinished>,
 }
 
 impl Catalog {
@@ -73,16 +84,28 @@ impl Catalog {
             objects,
             cgroups,
             partial: HashMap::default(),
+            snapshots: IndexMap::new(),
         })
     }
 
     /// Takes in what the ring holds, and says whether a drain is wanted soon. Each change to a process goes to `changed`.
     pub fn receive(&mut self, kernel: &mut Kernel, mut changed: impl FnMut(u32, u64)) -> bool {
-        let mut wants_drain = false;
+        let (mut wants_drain, mut unfinished, control) = (false, Vec::new(), kernel.control.clone());
         // A ring that fills as fast as it is read must not keep the caller here.
         for record in kernel.records().take(1 << 20) {
             match record {
-                Record::UserStack { id, frames, flags } => self.add_user_stack(id, frames, flags),
+                Record::UserStack { id, frames, flags } => {
+                    let snapshot = self.snapshots.shift_remove(&id).map(|snapshot| self.with_stack(snapshot, &frames, flags));
+                    self.add_user_stack(id, frames, flags, snapshot.as_ref().map(|it| it.outcome.clone()));
+                    unfinished.extend(snapshot);
+                }
+                Record::Unfinished { id, part, start, words } => {
+                    self.snapshots.entry(id).or_insert_with(|| Unfinished::new(control.clone())).add(part, start, words);
+                    // The ring had no room for the stack of one that is this old.
+                    if self.snapshots.len() > MOST_SNAPSHOTS {
+                        self.snapshots.shift_remove_index(0);
+                    }
+                }
                 Record::KernelStack { id, addresses, flags } => {
                     // A caller's address is moved back into its call instruction.
                     let leaves = if flags & stack::SKID == 0 { 1 } else { 2 };
@@ -90,7 +113,7 @@ impl Catalog {
                         Frame::new(FrameKind::KERNEL, ObjectId::NONE, address.wrapping_sub((depth >= leaves).into()))
                     };
                     let frames = addresses.iter().enumerate().map(frame).collect();
-                    self.add_stack(id, Half { frames, flags, code: Box::default(), parts: Box::default() });
+                    self.add_stack(id, Half { frames, flags, code: Box::default(), parts: Box::default(), finished: None });
                 }
                 Record::File { id, pid, addresses, path } => {
                     let _ = self.code(id).path.set(path);
@@ -106,7 +129,17 @@ impl Catalog {
                 Record::Process { pid, change } => changed(pid, change),
             }
         }
+        if let Some(files) = self.files.as_ref().filter(|_| !unfinished.is_empty()) {
+            files.finish(unfinished);
+        }
         wants_drain || self.undrained_bytes > STACK_BYTES_PER_DRAIN
+    }
+
+    fn with_stack(&mut self, mut unfinished: Unfinished, frames: &[Frame], flags: u32) -> Unfinished {
+        let objects: Vec<_> = unfinished.snapshot.mappings.iter().map(|mapping| mapping.first.object).collect();
+        unfinished.code = objects.into_iter().map(|object| (object, self.code(object))).collect();
+        (unfinished.frames, unfinished.flags) = (frames.into(), flags);
+        unfinished
     }
 
     fn add_object(&mut self, id: ObjectId, kind: FrameKind, pid: u32, description: Box<[u8]>) {
@@ -125,7 +158,7 @@ impl Catalog {
         self.objects.insert(id.0, code, size_of::<Code>() + bytes);
     }
 
-    fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32) {
+    fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32, finished: Option<Outcome>) {
         let (mut code, mut parts) = (Vec::<(ObjectId, Arc<Code>)>::new(), Vec::new());
         for frame in &frames {
             let found = match frame.kind() {
@@ -142,12 +175,13 @@ impl Catalog {
             }
         }
         self.whole_stacks += u64::from(flags & stack::WHOLE != 0);
-        self.add_stack(id, Half { frames, flags, code: code.into(), parts: parts.into() });
+        self.add_stack(id, Half { frames, flags, code: code.into(), parts: parts.into(), finished });
     }
 
     fn add_stack(&mut self, id: u64, half: Half) {
         let bytes =
             size_of::<Half>() + size_of_val(&*half.frames) + size_of_val(&*half.code) + size_of_val(&*half.parts);
+        let bytes = bytes + half.finished.as_ref().map_or(0, |_| FINISHED_BYTES);
         self.undrained_bytes += bytes;
         // One that is sent again stays as it is, since others may have it as a part.
         if self.stacks.get(id).is_none() {

@@ -3,12 +3,13 @@
 //! A file is sure to be within reach only while a process maps it, so one thread does nothing but open them. A second
 //! has a confined child build their tables. Neither can hold up a drain, whatever file system a container uses.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -16,11 +17,12 @@ use profiler_common::frame::ObjectId;
 
 use super::kept::Ticket;
 use super::opener::Opener;
+use super::unfinished::Unfinished;
 use crate::binaries::{Binary, JitProcess};
 use crate::bpf::{Identifier, KnownSet};
 use crate::runtimes::native::Store;
 use crate::runtimes::{Chosen, Loaded, Runtime};
-use crate::sync::spawn;
+use crate::sync::{lock, spawn};
 
 /// Files that are open at once.
 pub(super) const MOST_FILES: usize = 4096;
@@ -56,6 +58,8 @@ pub enum Job {
     Layout(u32, Loaded),
     /// Gets ready for a program of this machine.
     Program(PathBuf),
+    /// Finishes the walks that are gathered here, once all earlier files have their tables.
+    Finish(Batch),
     /// Drops the sender once all earlier files are open, or also have their tables.
     Wait { done: Sender<()>, tables: bool },
 }
@@ -65,12 +69,18 @@ pub(super) enum Build {
     Table(ObjectId, Weak<Binary>, Ticket),
     /// A process, with the library of a runtime that needs a layout for each process, if it has one.
     Process(u32, Option<Loaded>),
+    Finish(Batch),
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
 }
+
+/// Unfinished walks that share one place in the queues, so that they leave room for files. More can be added until they are taken.
+pub type Batch = Arc<Mutex<Option<Vec<Unfinished>>>>;
 
 /// The handle of the two threads, which end when it is dropped.
 pub struct Files {
     jobs: SyncSender<Job>,
+    /// That of the last job, if it was one.
+    batch: RefCell<Weak<Mutex<Option<Vec<Unfinished>>>>>,
     pub notes: Receiver<String>,
     pub vdso: Arc<Code>,
 }
@@ -85,12 +95,22 @@ impl Files {
         let own_vdso = vdso.clone();
         spawn("unwind-tables", move || build_tables(store, &build_queue, &note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
-        Ok(Self { jobs, notes, vdso })
+        Ok(Self { jobs, batch: RefCell::default(), notes, vdso })
     }
 
     /// Gives false if too many jobs are waiting.
     pub fn submit(&self, job: Job) -> bool {
+        self.batch.take();
         self.jobs.try_send(job).is_ok()
+    }
+
+    pub(super) fn finish(&self, mut walks: Vec<Unfinished>) {
+        let last = self.batch.borrow().upgrade();
+        if last.is_none_or(|batch| lock(&batch).as_mut().map(|waiting| waiting.append(&mut walks)).is_none()) {
+            let batch = Arc::new(Mutex::new(Some(walks)));
+            self.submit(Job::Finish(batch.clone()));
+            self.batch.replace(Arc::downgrade(&batch));
+        }
     }
 
     /// Done once the files of the jobs so far are open.
@@ -155,6 +175,10 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
                 }
             }
             (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
+            (Build::Finish(walks), Some(store)) => {
+ let walks = lock(&walks).take();
+ Unfinished::finish_all(walks.unwrap_or_default(), store);
+ }
             (Build::Wait(_), _) => log::info!("the unwind tables are ready"),
             _ => {}
         }

@@ -56,7 +56,7 @@ pub struct RawInterval {
     pub process_names: HashMap<(Arc<str>, u32, TaskName), u64>,
     /// By source.
     pub stack_ends: Vec<StackEnds>,
-    /// Done once the files that its stacks met are open.
+    /// Done once the files that its stacks met are open, and all unfinished walks are finished.
     pub files_opened: Option<Pending>,
     row_bytes: usize,
     path_bytes: usize,

@@ -15,6 +15,7 @@ mod settings;
 mod stacks;
 mod start;
 mod throttling;
+mod unfinished;
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};

@@ -17,7 +17,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use super::files::{Build, Code, Found, Job, MOST_FILES};
 use super::kept::{KEPT_FOR, Kept, Ticket};
 use crate::binaries::{Binary, JitProcess, held, summary};
-use crate::bpf::{Identifier, KnownSet};
+use crate::bpf::{Identifier, KnownSet, VDSO};
 use crate::descriptors;
 use crate::runtimes::{Chosen, Loaded, SourceFiles};
 use crate::scope::{Root, open_mapped, process};
@@ -133,6 +133,7 @@ impl Opener {
                     Root::host().open(&path).ok().and_then(|file| self.adopt(file, &path, root.clone(), None));
                 }
             }
+            Job::Finish(walks) => drop(self.builds.try_send(Build::Finish(walks))),
             Job::Wait { done, tables: true } => drop(self.builds.try_send(Build::Wait(done))),
             Job::Wait { tables: false, .. } => {}
         }
@@ -185,6 +186,9 @@ impl Opener {
         }
         if !self.has_room(true) {
             return None;
+        }
+        if path == Path::new(VDSO) {
+            return Binary::vdso_of(pid, addresses).map(|vdso| self.keep(id, vdso));
         }
         let own = self.root_of(pid);
         if let Some((_, binary)) =
@@ -239,10 +243,14 @@ impl Opener {
         if let Some(binary) = self.files.get(&id).and_then(Weak::upgrade) {
             return Some((id, binary));
         }
-        let binary = Arc::new(Binary::new(file, path.to_string_lossy().into(), root));
+        Some((id, self.keep(id, Binary::new(file, path.to_string_lossy().into(), root))))
+    }
+
+    fn keep(&mut self, id: ObjectId, binary: Binary) -> Arc<Binary> {
+        let binary = Arc::new(binary);
         self.files.insert(id, Arc::downgrade(&binary));
         let ticket = self.kept.add(binary.clone(), Instant::now());
         let _ = self.builds.try_send(Build::Table(id, Arc::downgrade(&binary), ticket));
-        Some((id, binary))
+        binary
     }
 }

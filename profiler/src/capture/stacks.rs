@@ -12,6 +12,7 @@ use profiler_common::runtimes::FrameKind;
 
 use super::catalog::Half;
 use super::files::Code;
+use super::unfinished::Outcome;
 
 /// What a distinct frame takes here and once it has its names, on average.
 const BYTES_PER_FRAME: usize = 256;
@@ -42,6 +43,8 @@ pub struct Stacks {
     /// What the frames' objects stand for, which stays open for as long as this lives.
     pub code: HashMap<ObjectId, Arc<Code>>,
     pub bytes: usize,
+    /// The halves whose walk is being finished.
+    unfinished: Vec<(u64, Outcome)>,
 }
 
 impl Stacks {
@@ -50,11 +53,27 @@ impl Stacks {
         if self.halves.contains_key(&id) {
             return;
         }
+        let half = half.finished.as_ref().and_then(|outcome| outcome.get()).unwrap_or(half);
+        self.unfinished.extend(half.finished.clone().map(|outcome| (id, outcome)));
         let known = self.frames.len();
         let frames = self.spell_out(half);
         let flags = if frames.len() < MOST_FRAMES { half.flags } else { half.flags & !stack::WHOLE };
         self.bytes += BYTES_PER_HALF + size_of_val(&*frames) + (self.frames.len() - known) * BYTES_PER_FRAME;
         self.halves.insert(id, Walk { frames, flags });
+    }
+
+    pub fn has_unfinished(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
+    /// Takes the halves whose walks have been finished since they were added. The others stay as they are.
+    pub fn take_finished(&mut self) {
+        for (id, outcome) in std::mem::take(&mut self.unfinished) {
+            if let Some(half) = outcome.get() {
+                self.halves.remove(&id);
+                self.add(id, half);
+            }
+        }
     }
 
     /// The frames of `half`, with those of each part in its place.

@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use crate::binaries::Identity;
-use crate::binaries::image::Named;
-use crate::profile::Symbol;
+use crate::binaries::image::{Named, Names};
 use crate::sync::lock;
 
 /// What a tree node or hash slot and its allocation add to each entry, roughly.
@@ -29,7 +28,7 @@ struct Cache {
 
 struct Entry {
     end: u64,
-    symbols: Box<[Symbol]>,
+    names: Names,
 }
 
 impl Caches {
@@ -44,12 +43,12 @@ impl Caches {
         missing
     }
 
-    /// For each offset its functions; none if it has no name or was never looked up.
-    pub fn names(&self, file: &Identity, offsets: &[u64]) -> Vec<Vec<Symbol>> {
+    /// Those of an offset that was never looked up are empty.
+    pub fn names(&self, file: &Identity, offsets: &[u64]) -> Vec<Names> {
         let mut caches = lock(&self.0);
-        let Some(cache) = caches.get_mut(file) else { return vec![Vec::new(); offsets.len()] };
+        let Some(cache) = caches.get_mut(file) else { return vec![Names::default(); offsets.len()] };
         cache.used = Some(Instant::now());
-        offsets.iter().map(|&offset| cache.get(offset).unwrap_or_default().to_vec()).collect()
+        offsets.iter().map(|&offset| cache.get(offset).cloned().unwrap_or_default()).collect()
     }
 
     pub fn insert(&self, file: &Identity, names: Vec<Named>) {
@@ -79,19 +78,20 @@ impl Caches {
 }
 
 impl Cache {
-    /// `None` if the offset was never looked up; empty if it has no name.
-    fn get(&self, offset: u64) -> Option<&[Symbol]> {
+    /// `None` if the offset was never looked up.
+    fn get(&self, offset: u64) -> Option<&Names> {
         let (_, entry) = self.ranges.range(..=offset).next_back()?;
-        (offset < entry.end).then_some(&entry.symbols)
+        (offset < entry.end).then_some(&entry.names)
     }
 
-    fn insert(&mut self, Named { range, mut symbols }: Named) {
-        for symbol in &mut symbols {
+    fn insert(&mut self, Named { range, mut names }: Named) {
+        for symbol in &mut names.symbols {
             self.share(&mut symbol.name);
             symbol.file.iter_mut().for_each(|file| self.share(file));
         }
-        let bytes = OVERHEAD + size_of_val(&symbols[..]);
-        if self.ranges.insert(range.start, Entry { end: range.end, symbols: symbols.into() }).is_none() {
+        names.symbols.shrink_to_fit();
+        let bytes = OVERHEAD + size_of::<Entry>() + size_of_val(&names.symbols[..]);
+        if self.ranges.insert(range.start, Entry { end: range.end, names }).is_none() {
             self.bytes += bytes;
         }
     }

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use super::cache::Caches;
-use crate::binaries::debug_files::Finder;
+use crate::binaries::debug_files::{self, Finder};
+use crate::binaries::image::Names;
 use crate::binaries::worker::{Answer, Failure, Question, Worker};
 use crate::binaries::{Binary, Identity, Notes};
-use crate::profile::Symbol;
 
 /// What the answers for all files may take between batches.
 const CACHE_BUDGET: usize = 8 << 20;
@@ -15,6 +15,8 @@ const CACHE_BUDGET: usize = 8 << 20;
 const FILE_BUDGET: usize = 64 << 20;
 /// Offsets in one question, which bounds the size of its answer.
 const CHUNK: usize = 256;
+/// Files of split DWARF that the worker may ask for, for each offset. It may have to start anew and ask again.
+const SPLIT_FILES_PER_OFFSET: usize = 4;
 
 #[derive(Default)]
 pub struct Files {
@@ -47,7 +49,7 @@ impl Files {
         Self { known: HashMap::new(), caches, finder, worker: Worker::default(), last_id: 0 }
     }
 
-    pub fn name(&mut self, binary: &Arc<Binary>, offsets: &[u64], notes: &mut Notes) -> Vec<Vec<Symbol>> {
+    pub fn name(&mut self, binary: &Arc<Binary>, offsets: &[u64], notes: &mut Notes) -> Vec<Names> {
         let file = &binary.identity;
         let known = self.known.entry(file.clone()).or_insert_with(|| {
             self.last_id += 1;
@@ -66,15 +68,28 @@ impl Files {
 
         let missing = self.caches.missing(file, offsets);
         let (path, depth_before) = (&binary.module.path, known.depth);
-        let mut failure = None;
+        let (mut failure, mut split_files_left) = (None, SPLIT_FILES_PER_OFFSET * missing.len());
         let mut chunks = missing.chunks(CHUNK).peekable();
         while let Some(chunk) = chunks.peek().filter(|_| known.depth != Depth::Nothing) {
             if binary.overwritten() {
                 (known.depth, failure) = (Depth::Nothing, Some("it was overwritten while in use".to_owned()));
                 break;
             }
-            let sources = || self.finder.sources(binary, known.depth == Depth::Dwarf, notes);
-            match self.worker.ask(known.id, sources, Question::Names(chunk.to_vec())) {
+            let mut sources = || self.finder.sources(binary, known.depth == Depth::Dwarf, notes);
+            let mut answer = self.worker.ask(known.id, &mut sources, Question::Names(chunk.to_vec()), None);
+            if let Ok(Answer::Wanted(wanted)) = &answer
+                && (1..=split_files_left).contains(&wanted.len())
+            {
+                split_files_left -= wanted.len();
+                let given = wanted.iter().try_for_each(|wanted| {
+                    let file = debug_files::split_file(binary, wanted);
+                    let question = Question::SplitFile { id: wanted.id, is_attached: file.is_some() };
+                    self.worker.ask(known.id, &mut sources, question, file.as_ref()).map(drop)
+                });
+                let Err(error) = given else { continue };
+                answer = Err(error);
+            }
+            match answer {
                 Ok(Answer::Names(_)) if self.caches.bytes(file) > FILE_BUDGET => {
                     (known.depth, failure) = (Depth::Nothing, Some("they take too much memory".to_owned()));
                 }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Names, Symbolizer};
-use crate::binaries::Binary;
 use crate::binaries::debug_files::by_build_id;
 use crate::binaries::debuginfod::Fetched;
+use crate::binaries::{Binary, image};
 use crate::profile::{Frame, FrameId, Place, Profile, Stack, Symbol};
 use crate::scope::Root;
 
@@ -27,7 +27,7 @@ impl Search {
     fn consult(&mut self, binary: Binary) {
         let Some(id) = binary.module.build_id.clone() else { return };
         let Some(offsets) = self.wanted.remove(&id) else { return };
-        for (offset, symbols) in offsets.iter().zip(self.symbolizer.name_file(&Arc::new(binary), &offsets)) {
+        for (offset, image::Names { symbols, .. }) in offsets.iter().zip(self.symbolizer.name_file(&Arc::new(binary), &offsets)) {
             if symbols.is_empty() {
                 // This may be the stripped binary, with its debug file yet to come.
                 self.wanted.entry(id.clone()).or_default().push(*offset);
@@ -102,7 +102,7 @@ fn rename(profile: &mut Profile, names: &HashMap<(String, u64), Vec<Symbol>>) {
     let mut ids = Vec::new();
     for mut frame in std::mem::take(&mut profile.frames) {
         if let Some(symbols) = unnamed(&frame).and_then(|(id, offset)| names.get(&(id.to_owned(), offset))) {
-            frame.symbols = symbols.clone();
+            (frame.symbols, frame.function_start) = (symbols.clone(), None);
         }
         ids.push(profile.intern(frame));
     }

@@ -35,13 +35,11 @@ pub use namer::Namer;
 pub use piece::Piece;
 pub use stacks::name;
 
-use crate::binaries::{Binary, JitProcess, Notes, summary};
-use crate::profile::Symbol;
+use crate::binaries::{Binary, JitProcess, Notes, image, summary};
 
 /// Names code in batches.
 pub trait Names {
-    /// For each file offset its functions, outermost first; none if it has no name.
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<Vec<Symbol>>;
+    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names>;
 
     fn name_kernel(&mut self, addresses: &[u64]) -> Vec<Option<Arc<str>>>;
 
@@ -72,7 +70,7 @@ impl Symbolizer {
 }
 
 impl Names for Symbolizer {
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<Vec<Symbol>> {
+    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names> {
         self.files.name(binary, offsets, &mut self.notes)
     }
 

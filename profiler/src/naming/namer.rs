@@ -12,8 +12,8 @@ use super::reader::{Cutoff, Origin, Reader};
 use super::{Names, Piece, Symbolizer, stacks};
 use crate::binaries::debug_files::Finder;
 use crate::binaries::debuginfod::Debuginfod;
-use crate::binaries::{Binary, JitProcess, Notes};
-use crate::profile::{Profile, Symbol};
+use crate::binaries::{Binary, JitProcess, Notes, image};
+use crate::profile::Profile;
 
 /// The longest wait for an interval's files to be opened. After one that was in vain, the next is short, so that a
 /// file system that stays hung does not delay every interval.
@@ -84,7 +84,7 @@ impl Namer {
 }
 
 impl Names for Namer {
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<Vec<Symbol>> {
+    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names> {
         let (own_binary, own_offsets) = (binary.clone(), offsets.to_vec());
         let work = move |symbolizer: &mut Symbolizer| symbolizer.name_file(&own_binary, &own_offsets);
         self.reader.ask(Origin::Device(binary.device), offsets.len(), self.deadline, work).unwrap_or_else(|| {

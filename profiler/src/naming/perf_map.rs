@@ -142,7 +142,7 @@ impl PerfMap {
 
     pub fn name(&self, file: &File, address: u64) -> Option<Arc<str>> {
         let (_, entry) = self.entries.range(..=address).next_back().filter(|(_, entry)| address < entry.end)?;
-        let mut name = [0; LONGEST_NAME];
+        let mut name = [0; 8 * LONGEST_NAME];
         let count = file.read_at(&mut name, entry.name_offset).ok()?;
         let name = name[..count].split(|byte| *byte == b'\n').next()?.trim_ascii_end();
         (!name.is_empty()).then(|| text(name).into())

@@ -24,7 +24,8 @@ pub fn put_on_top(frames: &mut Vec<FrameId>, first: usize, precise: FrameId, pro
 fn is_one_function(a: &Frame, b: &Frame) -> bool {
     let module =
         |frame: &'_ Frame| if let Place::File { module, .. } = &frame.place { Some(module.clone()) } else { None };
-    a.symbols.first().zip(b.symbols.first()).is_some_and(|(a, b)| a.name == b.name) && module(a) == module(b)
+    let has_same_name = a.symbols.first().zip(b.symbols.first()).is_some_and(|(a, b)| a.name == b.name);
+    (has_same_name || a.function_start.is_some() && a.function_start == b.function_start) && module(a) == module(b)
 }
 
 #[cfg(test)]

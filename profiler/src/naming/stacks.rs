@@ -9,12 +9,15 @@ use profiler_common::runtimes::FrameKind;
 use profiler_common::tables::TaskName;
 
 use super::{Names, skid};
+use crate::binaries::image;
 use crate::capture::{Code, Found, RawInterval, Shown, Stacks, Walk};
 use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Symbol};
 use crate::runtimes::{self, Description};
 
 /// The longest that naming waits for files to be opened, which a container's file system can hold up.
 const OPEN_WAIT: Duration = Duration::from_secs(2);
+/// The same for the unwind tables that some stacks are waiting for.
+const TABLES_WAIT: Duration = Duration::from_secs(10);
 
 /// The kernel's way from a tracepoint into a program, which is no part of what is being profiled.
 const PLUMBING: [&str; 10] = [
@@ -84,8 +87,8 @@ fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut imp
     match (code.found.get(), code.path.get()) {
         (Some(Found::File(binary)), _) => {
             let runtime = binary.runtime.get().and_then(|&kind| runtimes::of_kind(kind));
-            let frame = |(&offset, symbols)| {
-                let frame = in_file(&binary.module, offset, symbols);
+            let frame = |(&offset, image::Names { symbols, function_start })| {
+                let frame = Frame { function_start, ..in_file(&binary.module, offset, symbols) };
                 Frame { is_runtime: runtime.is_some_and(|runtime| runtime.is_own(&frame)), ..frame }
             };
             offsets.iter().zip(symbolizer.name_file(binary, offsets)).map(frame).collect()
@@ -109,8 +112,9 @@ fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut imp
 
 /// The whole profile of `interval`.
 pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
-    let RawInterval { mut profile, rows, stacks, process_names, stack_ends, files_opened, .. } = interval;
-    files_opened.map(|files| files.wait(OPEN_WAIT));
+    let RawInterval { mut profile, rows, mut stacks, process_names, stack_ends, files_opened, .. } = interval;
+    files_opened.map(|files| files.wait(if stacks.has_unfinished() { TABLES_WAIT } else { OPEN_WAIT }));
+    stacks.take_finished();
     let named = name_frames(&stacks, symbolizer, &mut profile);
     // The name under which a process had most samples is entered last, and stays.
     let mut process_names = Vec::from_iter(process_names);

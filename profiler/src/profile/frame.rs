@@ -15,6 +15,8 @@ pub struct Frame {
     pub place: Place,
     /// Outermost first. Empty if no name was found.
     pub symbols: Vec<Symbol>,
+    /// For code in a file that has no name: the offset at which its function begins, if that is known.
+    pub function_start: Option<u64>,
     /// It is code of an interpreter or a virtual machine, not of the application that this runs.
     pub is_runtime: bool,
 }
@@ -112,7 +114,7 @@ impl Frame {
     pub const KERNEL_SUFFIX: &str = "_[k]";
 
     pub fn new(place: Place, symbols: Vec<Symbol>) -> Self {
-        Self { place, symbols, is_runtime: false }
+        Self { place, symbols, function_start: None, is_runtime: false }
     }
 
     /// A frame that is only a name.
@@ -153,7 +155,7 @@ impl Frame {
     /// What outputs call this frame's functions, outermost first. There is at least one.
     pub fn names(&self) -> impl Iterator<Item = Cow<'_, str>> {
         let placeholder = self.symbols.is_empty().then(|| match &self.place {
-            Place::File { module, offset } => Cow::Owned(format!("[{}+{offset:#x}]", module.file_name())),
+            Place::File { module, offset } => Cow::Owned(format!("[{}+{:#x}]", module.file_name(), self.function_start.unwrap_or(*offset))),
             _ => Cow::Borrowed(Self::UNKNOWN),
         });
         let names = self.symbols.iter().map(|symbol| Cow::Borrowed(&*symbol.name)).chain(placeholder);

@@ -1,4 +1,4 @@
-//! The confined child that turns `.eh_frame` into tables and finds the layouts of runtimes, and its parent's side.
+//! The confined child that builds unwind tables and finds the layouts of runtimes, and its parent's side.
 //!
 //! It is another process than the one that finds names, so a table never waits for names. A file could take it over, so
 //! the parent checks the size of an answer before reading it, and its shape before the kernel side gets it.
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow};
 use profiler_common::runtimes::FrameKind;
 use serde::{Deserialize, Serialize};
 
-use super::native::table::{MOST_ROWS, MOST_RULES, Table};
+use super::native::table::{MOST_ENTRY_WORDS, MOST_ROWS, Table};
 use super::{ALL, Build, Memory};
 use crate::binaries::image::Part;
 use crate::binaries::text;
@@ -29,6 +29,7 @@ const IDLE: Duration = Duration::from_secs(3);
 /// Each comes with an open file.
 #[derive(Serialize, Deserialize)]
 enum Request {
+    /// Its debug file may come too.
     TableAndRuntime,
     Runtime,
     /// The file is a process's memory.
@@ -56,18 +57,19 @@ pub struct Parsed {
 #[derive(Serialize, Deserialize)]
 struct Counts {
     rows: u32,
-    rules: u32,
+    entry_words: u32,
 }
 
 /// Runs the child.
 pub fn serve() -> Result<()> {
     let socket = confine(c"profiler-unwind")?;
     // The parent ends it long before that.
-    while let Ok((request, mut files)) = wire::receive(&socket, Instant::now() + Duration::from_hours(1)) {
-        let file = File::from(files.pop().context("no file was sent")?);
+    while let Ok((request, files)) = wire::receive(&socket, Instant::now() + Duration::from_hours(1)) {
+        let mut files = files.into_iter().map(File::from);
+        let file = files.next().context("no file was sent")?;
         match request {
             Request::TableAndRuntime => {
-                answer(&socket, Table::build(&file))?;
+                answer(&socket, build(&file, files.next().as_ref()))?;
                 wire::send(&socket, &recognise(&file), &[])?;
             }
             Request::Runtime => wire::send(&socket, &recognise(&file), &[])?,
@@ -80,27 +82,31 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
+fn build(file: &File, debug: Option<&File>) -> Result<Table> {
+    Table::build(&Part::map(file).map_err(anyhow::Error::msg)?, debug.and_then(|debug| Part::map(debug).ok()).as_ref())
+}
+
 fn recognise(file: &File) -> Option<Recognised> {
     let file = Part::map(file).ok()?;
     ALL.iter().find_map(|runtime| Some(Recognised { kind: runtime.kind().0, build: runtime.recognise(&file)? }))
 }
 
 fn answer(socket: &UnixStream, table: Result<Table>) -> io::Result<()> {
-    let counts = |table: &Table| Counts { rows: table.rows, rules: table.words.len() as u32 - table.rows };
+    let counts = |table: &Table| Counts { rows: table.rows, entry_words: table.words.len() as u32 - table.rows };
     wire::send(socket, &table.as_ref().map(counts).map_err(|error| format!("{error:#}")), &[])?;
     table.map_or(Ok(()), |table| wire::send_bytes(socket, object::bytes_of_slice(&table.words), &[]))
 }
 
 /// The outer error means that the child is of no further use. The inner one is its reason for giving no table.
 fn receive(socket: &UnixStream, deadline: Instant) -> io::Result<Result<Table, String>> {
-    let Counts { rows, rules } = match wire::receive::<Result<Counts, String>>(socket, deadline)?.0 {
+    let Counts { rows, entry_words } = match wire::receive::<Result<Counts, String>>(socket, deadline)?.0 {
         Ok(counts) => counts,
         Err(reason) => return Ok(Err(text(reason.as_bytes()))),
     };
-    if rows as usize > MOST_ROWS || rules as usize > MOST_RULES {
+    if rows as usize > MOST_ROWS || entry_words as usize > MOST_ENTRY_WORDS {
         return Err(io::ErrorKind::InvalidData.into());
     }
-    let mut table = Table { rows, words: vec![0; (rows + rules) as usize] };
+    let mut table = Table { rows, words: vec![0; (rows + entry_words) as usize] };
     wire::receive_bytes(socket, object::bytes_of_slice_mut(&mut table.words), &mut Vec::new(), deadline)?;
     if table.is_well_formed() { Ok(Ok(table)) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
@@ -124,34 +130,34 @@ impl Worker {
         (self.child, self.last_used) = (Confined::spawn(SUBCOMMAND).ok(), Instant::now());
     }
 
-    pub fn build(&mut self, file: &File) -> Result<Parsed> {
-        self.ask(&Request::TableAndRuntime, file, |socket, deadline| {
+    pub fn build(&mut self, file: &File, debug: Option<&File>) -> Result<Parsed> {
+        self.ask(&Request::TableAndRuntime, &Vec::from_iter([file].into_iter().chain(debug)), |socket, deadline| {
             let table = receive(socket, deadline)?.map_err(|reason| anyhow!(reason));
             Ok(Parsed { table, runtime: wire::receive(socket, deadline)?.0 })
         })
     }
 
     pub fn recognise(&mut self, file: &File) -> Result<Option<Recognised>> {
-        self.ask(&Request::Runtime, file, |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
+        self.ask(&Request::Runtime, &[file], |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
     }
 
     /// Has the child run [`super::Runtime::read_process`].
     pub fn read_process(&mut self, pid: u32, kind: FrameKind, layout: &[u64], bias: u64) -> Result<Option<Build>> {
         let memory = File::open(format!("/proc/{pid}/mem")).context("reading its tables needs CAP_SYS_PTRACE")?;
         let request = Request::Process { kind: kind.0, layout: layout.into(), bias };
-        self.ask(&request, &memory, |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
+        self.ask(&request, &[&memory], |socket, deadline| Ok(wire::receive(socket, deadline)?.0))
     }
 
     fn ask<T>(
         &mut self,
         request: &Request,
-        file: &File,
+        files: &[&File],
         receive: impl Fn(&UnixStream, Instant) -> io::Result<T>,
     ) -> Result<T> {
         loop {
             let is_fresh = self.child.is_none();
             let child = self.child.take().map_or_else(|| Confined::spawn(SUBCOMMAND), Ok)?.ready()?;
-            let sent = wire::send(&child.socket, request, &[file.as_fd()]);
+            let sent = wire::send(&child.socket, request, &Vec::from_iter(files.iter().map(AsFd::as_fd)));
             match sent.and_then(|()| receive(&child.socket, Instant::now() + self.most_time)) {
                 Ok(answer) => {
                     (self.child, self.last_used) = (Some(child), Instant::now());
@@ -175,7 +181,7 @@ impl Worker {
 
 #[cfg(test)]
 mod tests {
-    use profiler_common::unwind::Rule;
+    use profiler_common::unwind::{Rule, how};
     use rustix::process::{Signal, kill_process};
 
     use super::*;
@@ -183,35 +189,36 @@ mod tests {
     #[test]
     fn the_child_builds_the_same_table_and_is_replaced_when_it_dies_or_hangs() {
         let (file, mut worker) = (File::open("/proc/self/exe").unwrap(), Worker::default());
-        let expected = Table::build(&file).unwrap();
+        let expected = build(&file, None).unwrap();
         let signal = |worker: &Worker, signal| kill_process(worker.child.as_ref().unwrap().pid(), signal).unwrap();
-        assert!(expected.rows > 1000 && worker.build(&file).unwrap().table.unwrap() == expected);
+        assert!(expected.rows > 1000 && worker.build(&file, None).unwrap().table.unwrap() == expected);
         signal(&worker, Signal::KILL);
-        assert!(worker.build(&file).unwrap().table.unwrap() == expected);
+        assert!(worker.build(&file, None).unwrap().table.unwrap() == expected);
 
         signal(&worker, Signal::STOP);
         worker.most_time = Duration::from_millis(50);
-        assert!(matches!(worker.build(&file).err().unwrap().downcast(), Ok(Failure::Slow(_))));
+        assert!(matches!(worker.build(&file, None).err().unwrap().downcast(), Ok(Failure::Slow(_))));
         worker.most_time = MOST_TIME;
-        assert!(worker.build(&file).unwrap().table.unwrap() == expected);
+        assert!(worker.build(&file, None).unwrap().table.unwrap() == expected);
     }
 
     #[test]
     fn an_answer_is_not_trusted() {
-        let accepts = |rows, rules, words: &[u64]| {
+        let accepts = |rows, entry_words, words: &[u64]| {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            wire::send(&theirs, &Ok::<_, String>(Counts { rows, rules }), &[]).unwrap();
+            wire::send(&theirs, &Ok::<_, String>(Counts { rows, entry_words }), &[]).unwrap();
             wire::send_bytes(&theirs, object::bytes_of_slice(words), &[]).unwrap();
             drop(theirs);
             receive(&ours, Instant::now() + MOST_TIME).is_ok()
         };
-        let (guess, root) = (Rule::GUESS.0, Rule::ROOT.0);
+        let (guess, root) = (Rule::GUESS.word(), Rule::ROOT.word());
         assert!(accepts(2, 2, &[0, 8 << 32 | 1, guess, root]));
         assert!(!accepts(2, 2, &[0, 8 << 32 | 1, guess]), "cut short");
         assert!(!accepts(2, 2, &[0, 8 << 32 | 2, guess, root]), "a rule outside the table");
         assert!(!accepts(3, 1, &[0, 8 << 32, 4 << 32, guess]), "not sorted");
         assert!(!accepts(1, 1, &[8 << 32, guess]), "no row for the first offsets");
         assert!(!accepts(1, 1, &[0, 15]), "no such rule");
+        assert!(!accepts(1, 2, &[0, Rule::only(how::PROGRAM).word(), 0]), "a program with no end");
         assert!(!accepts(0, 0, &[]) && !accepts(u32::MAX, u32::MAX, &[]));
     }
 }

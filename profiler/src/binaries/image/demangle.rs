@@ -2,9 +2,14 @@
 
 use std::fmt::{self, Write};
 
-use cpp_demangle::DemangleOptions;
+use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 
-use crate::binaries::{LONGEST_NAME, text};
+use crate::binaries::text;
+
+/// Each level of a nested template takes about five of these.
+const DEEPEST: u32 = 1024;
+/// Back references let a short name expand to gigabytes.
+const LONGEST_EXPANSION: usize = 256 << 10;
 
 /// As reports show it: without parameters or Rust's hash. Any other name stays as it is.
 pub fn demangle(raw: &[u8]) -> String {
@@ -17,6 +22,10 @@ pub fn signature(raw: &[u8]) -> String {
 }
 
 fn render(raw: &[u8], options: DemangleOptions) -> String {
+    // GCC names the function that constructs a file's globals after that file's first symbol.
+    if let Some(first) = raw.strip_prefix(b"_GLOBAL__sub_I_").filter(|first| first.starts_with(b"_Z")) {
+        return text(format!("_GLOBAL__sub_I_{}", render(first, options)).as_bytes());
+    }
     let mut name = Cut(String::new());
     let mangled = raw.starts_with(b"_Z") || raw.starts_with(b"_R");
     let written = if !mangled {
@@ -24,18 +33,25 @@ fn render(raw: &[u8], options: DemangleOptions) -> String {
     } else if let Some(rust) = str::from_utf8(raw).ok().and_then(|raw| rustc_demangle::try_demangle(raw).ok()) {
         write!(name, "{rust:#}").is_ok()
     } else {
-        cpp_demangle::Symbol::new(raw).is_ok_and(|cpp| cpp.structured_demangle(&mut name, &options).is_ok())
+        // The types of the result and the parameters come last. If they are not understood, the name still is.
+        let parsed = Symbol::with_tail_and_options(raw, &ParseOptions::default().recursion_limit(DEEPEST));
+        parsed.is_ok_and(|(cpp, _)| cpp.structured_demangle(&mut name, &options.recursion_limit(DEEPEST)).is_ok())
     };
-    text(if written || name.0.len() >= LONGEST_NAME { name.0.as_bytes() } else { raw })
+    match written {
+        true => text(name.0.as_bytes()),
+        // The end that tells it from others is missing, so the mangled one stands in.
+        false if name.0.len() >= LONGEST_EXPANSION => text(&[name.0.as_bytes(), raw].concat()),
+        false => text(raw),
+    }
 }
 
-/// Stops the demangler once there is enough: back references let a short name expand to gigabytes.
+/// Stops the demangler once there is enough.
 struct Cut(String);
 
 impl Write for Cut {
     fn write_str(&mut self, more: &str) -> fmt::Result {
         self.0.push_str(more);
-        if self.0.len() < LONGEST_NAME { Ok(()) } else { Err(fmt::Error) }
+        if self.0.len() < LONGEST_EXPANSION { Ok(()) } else { Err(fmt::Error) }
     }
 }
 

@@ -1,66 +1,141 @@
-//! Source lines and inlined functions, from DWARF through blazesym.
+//! Source lines and inlined functions, from DWARF through addr2line.
 
-use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use blazesym::helper::ElfResolver;
-use blazesym::symbolize::{CodeInfo, FindSymOpts, Symbolize};
+use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use anyhow::Result;
+use gimli::{DwarfPackage, EndianReader, LittleEndian, Reader as _, SectionId};
+use serde::{Deserialize, Serialize};
 
 use super::demangle::demangle;
-use super::{DEEPEST_INLINING, WithFiles};
+use super::{DEEPEST_INLINING, Part};
 use crate::binaries::text;
 use crate::profile::Symbol;
 
-/// What the allowed file is called. blazesym looks for the DWARF package under this name with `.dwp` added.
-const PATH: &str = "/allowed/by/the/profiler";
+/// The contents of a section, in the form that gimli can share.
+#[derive(Clone, Debug)]
+struct Contents(bytes::Bytes);
 
-pub struct Dwarf(ElfResolver);
+impl Deref for Contents {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+// SAFETY: `Bytes` points to a buffer elsewhere, which stays where it is when the handle is moved.
+unsafe impl gimli::StableDeref for Contents {}
+// SAFETY: a clone points to that same buffer.
+unsafe impl gimli::CloneStableDeref for Contents {}
+
+type Reader = EndianReader<LittleEndian, Contents>;
+
+/// A `.dwo` file, in which a compiler has left the functions of one source file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SplitFile {
+    pub id: u64,
+    /// The compiler's working directory, and the file's path from there.
+    pub directory: Vec<u8>,
+    pub path: Vec<u8>,
+}
+
+pub struct Dwarf {
+    context: Context<Reader>,
+    package: Option<DwarfPackage<Reader>>,
+    /// By id: those that have been looked for, until the context takes them over.
+    split_files: RefCell<HashMap<u64, Option<Part>>>,
+}
+
+/// Those that only describe variables or macros are large, and are not inflated.
+fn section(file: &Part, id: SectionId, name: Option<&str>) -> Result<Reader> {
+    use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
+    let name = name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes));
+    Ok(Reader::new(Contents(name.map_or(Ok(Default::default()), |name| file.inflated(name))?), LittleEndian))
+}
 
 impl Dwarf {
-    pub fn open(
-        file: &File,
-        shared: Option<(&[u8], &File)>,
-        package: Option<&File>,
-        with_files: WithFiles,
-    ) -> Result<Self, String> {
-        let package_path = format!("{PATH}.dwp");
-        let allowed =
-            [Some((PATH.as_bytes(), file)), package.map(|package| (package_path.as_bytes(), package)), shared];
-        let mut opened = Err(String::new());
-        with_files(&allowed.into_iter().flatten().collect::<Vec<_>>(), &mut || {
-            let resolver = ElfResolver::open_with_debug_dirs(PATH, ["/"]);
-            opened = resolver.map(Self).map_err(|error| format!("its DWARF is damaged ({error})"));
-        });
-        opened
+    /// `shared` is the file into which `dwz` has moved a part of it.
+    pub fn open(file: &Part, shared: Option<&Part>, package: Option<&Part>) -> Result<Self> {
+        let load = |file| gimli::Dwarf::load(|id| section(file, id, Some(id.name())));
+        let mut dwarf = load(file)?;
+        if let Some(shared) = shared {
+            dwarf.set_sup(load(shared)?);
+        }
+        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+        let empty = section(file, SectionId::DebugInfo, None)?;
+        let package = package.map(|package| DwarfPackage::load(|id| section(package, id, id.dwo_name()), empty));
+        Ok(Self { context: Context::from_dwarf(dwarf)?, package: package.transpose()?, split_files: RefCell::default() })
+    }
+
+    /// The file that has to be [added](Self::add_split_file) before `address` can be named.
+    pub fn wanted_at(&self, address: u64) -> Option<SplitFile> {
+        let mut lookup = self.context.find_frames(address);
+        while let LookupResult::Load { load, continuation } = lookup {
+            let unit = self.split_unit(&load);
+            if unit.is_none() && !self.split_files.borrow().contains_key(&load.dwo_id.0) {
+                let bytes = |text: Option<Reader>| text.map(|text| text.bytes().to_vec()).unwrap_or_default();
+                return Some(SplitFile { id: load.dwo_id.0, directory: bytes(load.comp_dir), path: bytes(load.path) });
+            }
+            lookup = continuation.resume(unit);
+        }
+        None
+    }
+
+    /// With `None` the file could not be had.
+    pub fn add_split_file(&self, id: u64, file: Option<Part>) {
+        self.split_files.borrow_mut().insert(id, file);
+    }
+
+    fn split_unit(&self, load: &SplitDwarfLoad<Reader>) -> Option<Arc<gimli::Dwarf<Reader>>> {
+        let loose = || {
+            let file = self.split_files.borrow_mut().get_mut(&load.dwo_id.0)?.take()?;
+            let mut dwarf = gimli::Dwarf::load(|id| section(&file, id, id.dwo_name())).ok()?;
+            dwarf.make_dwo(&load.parent);
+            // The source file may have been compiled again since.
+            (dwarf.unit(dwarf.units().next().ok()??).ok()?.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+        };
+        let packed = self.package.as_ref().and_then(|package| package.find_cu(load.dwo_id, &load.parent).ok()?);
+        packed.or_else(loose).map(Arc::new)
+    }
+
+    /// Functions that the linker discarded are all said to be at 0, from where a long one reaches into real code.
+    fn is_discarded(&self, address: u64, function: gimli::UnitOffset) -> Option<bool> {
+        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
+        Some(unit.die_ranges(&unit.entry(function).ok()?).ok()?.next().ok()??.begin == 0)
     }
 
     /// The functions at `address`, outermost first. `listed` is the symbol table's name for the outermost.
     pub fn symbols(&self, address: u64, listed: Option<&str>) -> Option<Vec<Symbol>> {
-        let found = self.0.find_sym(address, &FindSymOpts::CodeInfoAndInlined).ok()?.ok()?;
-        // Functions that the linker discarded are all said to be at 0, from where a long one reaches into real code.
-        if found.addr == 0 && found.size.is_some() || listed.is_some_and(|name| name.ends_with("@plt")) {
+        let mut found = self.context.find_frames(address).skip_all_loads().ok()?;
+        let mut frames = Vec::from_iter(std::iter::from_fn(|| found.next().ok()?));
+        let outermost = frames.pop().filter(|_| !listed.is_some_and(|name| name.ends_with("@plt")))?;
+        if outermost.dw_die_offset.and_then(|function| self.is_discarded(address, function)) == Some(true) {
             return None;
         }
-        // A function in several pieces has neither address nor size. With only an address, the name is blazesym's guess
-        // from the nearest symbol.
-        let guessed = found.size.is_none() && found.addr != 0;
-        let described = Some(demangle(found.name.as_bytes())).filter(|name| !guessed && !name.is_empty());
         // The table has the public one of several aliases, but also the compiler's suffixes, as in `parse.isra.0`.
-        let name = match (listed, described) {
+        let name = match (listed, name_of(&outermost)) {
             (Some(listed), Some(name)) if listed.strip_prefix(&name).is_some_and(|it| it.starts_with('.')) => name,
             (Some(listed), _) => listed.to_owned(),
             (None, described) => described?,
         };
-        let inlined = found.inlined.iter().filter(|function| !function.name.is_empty()).take(DEEPEST_INLINING);
-        let inlined = inlined.map(|function| symbol(demangle(function.name.as_bytes()), function.code_info.as_ref()));
-        Some([symbol(name, found.code_info.as_deref())].into_iter().chain(inlined).collect())
+        let inlined = frames.iter().rev().filter_map(|frame| Some(symbol(name_of(frame)?, frame))).take(DEEPEST_INLINING);
+        Some([symbol(name, &outermost)].into_iter().chain(inlined).collect())
     }
 }
 
-fn symbol(name: String, source: Option<&CodeInfo>) -> Symbol {
+fn name_of(frame: &addr2line::Frame<Reader>) -> Option<String> {
+    Some(demangle(&frame.function.as_ref()?.name.to_slice().ok()?)).filter(|name| !name.is_empty())
+}
+
+fn symbol(name: String, frame: &addr2line::Frame<Reader>) -> Symbol {
+    let source = frame.location.as_ref();
     Symbol {
         name: name.into(),
-        file: source.map(|source| text(source.to_path().as_os_str().as_bytes()).into()),
+        file: source.and_then(|source| source.file).map(|file| text(file.as_bytes()).into()),
         line: source.and_then(|source| source.line).filter(|line| *line > 0),
     }
 }

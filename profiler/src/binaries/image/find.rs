@@ -154,7 +154,7 @@ fn missing(parts: &[Part], functions: &[Function], go: Option<&go::Tables>, name
             0.0
         }
     };
-    let of_go = go.into_iter().flat_map(|go| go.names(&parts[0])).map(|(name, _)| text(name));
+    let of_go = go.into_iter().flat_map(|go| go.functions(&parts[0])).map(|function| text(function.name));
     let scored =
         functions.iter().map(|function| demangle(function.name)).chain(of_go).map(|name| (likeness(&name), name));
     let nearest = scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0));

@@ -13,8 +13,10 @@ mod layout;
 mod part;
 mod plt;
 mod table;
+pub mod unwind;
 mod vdso;
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::ops::Range;
 
@@ -22,8 +24,9 @@ use profiler_common::probe::Site;
 use serde::{Deserialize, Serialize};
 
 use self::dwarf::Dwarf;
+pub use self::dwarf::SplitFile;
 pub use self::eh_frame::Frames as CallFrames;
-use self::layout::Layout;
+pub use self::layout::Layout;
 pub use self::part::{Part, RawSymbol};
 use self::table::Table;
 use crate::profile::Symbol;
@@ -43,21 +46,23 @@ pub struct Plan {
     pub vdso: bool,
     /// There is DWARF, and it is wanted.
     pub dwarf: bool,
-    /// The path by which the DWARF refers to its `dwz` file.
-    pub shared_name: Option<Vec<u8>>,
 }
 
-/// The functions, outermost first, at every offset of a range.
+/// What is known of the code at an offset.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Names {
+    /// Its functions, outermost first.
+    pub symbols: Vec<Symbol>,
+    /// If there are none: the offset at which its function begins.
+    pub function_start: Option<u64>,
+}
+
+/// What holds at every offset of a range.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Named {
     pub range: Range<u64>,
-    pub symbols: Vec<Symbol>,
+    pub names: Names,
 }
-
-/// Open files, each with the ending of the paths that are to lead to it.
-pub type AllowedFiles<'a> = &'a [(&'a [u8], &'a File)];
-/// Runs an action during which the allowed files can be opened.
-pub type WithFiles = fn(AllowedFiles, &mut dyn FnMut());
 
 pub struct Image {
     /// The binary first, then whatever else has symbols for it.
@@ -67,18 +72,24 @@ pub struct Image {
     go: Option<go::Tables>,
     dwarf: Option<Dwarf>,
     vdso: bool,
+    /// By its unwind tables. They are read when code without a name is first met.
+    functions: OnceCell<Vec<Range<u64>>>,
+    /// The libraries inside it, each with its offset. Each is read when it is first met.
+    embedded: Vec<(u64, Part, OnceCell<Image>)>,
 }
 
 impl Image {
-    pub fn load(Sources { plan, files }: Sources, with_files: WithFiles) -> Result<Self, String> {
-        let [binary, debug, shared, package] = files;
-        let binary = binary.ok_or("the file was not sent")?;
-        let parts = [Some(&binary), debug.as_ref()].into_iter().flatten().map(Part::map).collect::<Result<_, _>>()?;
-        let mut image = Self::new(parts, plan.vdso);
+    pub fn load(Sources { plan, files }: Sources) -> Result<Self, String> {
+        let [binary, debug, shared, package] = files.map(|file| file.as_ref().map(Part::map).transpose());
+        let (binary, debug, shared, package) = (binary?.ok_or("the file was not sent")?, debug?, shared?, package?);
+        let described = debug.clone().unwrap_or_else(|| binary.clone());
+        let embedded = binary.images().filter(|&(start, _)| start > 0).map(|(start, part)| (start, part, OnceCell::new()));
+        let embedded = embedded.collect();
+        let mut image = Self { embedded, ..Self::new([Some(binary), debug].into_iter().flatten().collect(), plan.vdso) };
         // Go's own tables say all that its DWARF does, at a fraction of the cost.
         if plan.dwarf && image.go.is_none() {
-            let shared = plan.shared_name.as_deref().zip(shared.as_ref());
-            image.dwarf = Some(Dwarf::open(debug.as_ref().unwrap_or(&binary), shared, package.as_ref(), with_files)?);
+            let dwarf = Dwarf::open(&described, shared.as_ref(), package.as_ref());
+            image.dwarf = Some(dwarf.map_err(|error| format!("its DWARF is damaged ({error})"))?);
         }
         Ok(image)
     }
@@ -87,8 +98,27 @@ impl Image {
         if !parts.iter().any(|part| part.headers.section(".symtab").is_some()) {
             parts.extend(parts[0].mini_debug_info());
         }
-        let layout = Layout::new(&parts[0].headers.segments);
-        Self { layout, table: Table::new(&parts, vdso), go: go::Tables::find(&parts[0]), dwarf: None, parts, vdso }
+        let (layout, go) = (Layout::new(&parts[0].headers.segments), go::Tables::find(&parts[0]));
+        let (dwarf, functions, embedded) = Default::default();
+        Self { layout, table: Table::new(&parts, vdso), go, dwarf, parts, vdso, functions, embedded }
+    }
+
+    fn of_embedded(part: &Part) -> Self {
+        let dwarf = part.headers.section(".debug_info").and_then(|_| Dwarf::open(part, None, None).ok());
+        Self { dwarf, ..Self::new(vec![part.clone()], false) }
+    }
+
+    /// The files of split DWARF that are needed to name `offsets`, and have not been [added](Self::add_split_file).
+    pub fn wanted_files(&self, offsets: &[u64]) -> Vec<SplitFile> {
+        let wanted = |&offset: &u64| self.dwarf.as_ref()?.wanted_at(self.layout.address(offset)?);
+        let mut files: Vec<_> = offsets.iter().filter_map(wanted).collect();
+        files.sort_unstable_by_key(|file| file.id);
+        files.dedup();
+        files
+    }
+
+    pub fn add_split_file(&self, id: u64, file: Option<&File>) {
+        self.dwarf.iter().for_each(|dwarf| dwarf.add_split_file(id, file.and_then(|file| Part::map(file).ok())));
     }
 
     #[cfg(test)]
@@ -108,21 +138,32 @@ impl Image {
     }
 
     fn name(&self, offset: u64) -> Named {
-        let alone = |symbols| Named { range: offset..offset.saturating_add(1), symbols };
-        let Some(address) = self.layout.address(offset) else { return alone(vec![]) };
+        if let Some((start, part, image)) = self.embedded.iter().rfind(|(start, ..)| *start <= offset) {
+            let Named { range, names } = image.get_or_init(|| Self::of_embedded(part)).name(offset - start);
+            let names = Names { function_start: names.function_start.map(|it| it + start), ..names };
+            return Named { range: range.start + start..range.end.saturating_add(*start), names };
+        }
+        let named = |range, symbols| Named { range, names: Names { symbols, function_start: None } };
+        let alone = offset..offset.saturating_add(1);
+        let Some(address) = self.layout.address(offset) else { return named(alone, vec![]) };
         if let Some(symbols) = self.go.as_ref().and_then(|go| go.symbols(&self.parts[0], address)) {
-            return alone(symbols);
+            return named(alone, symbols);
         }
         let (addresses, name) = self.table.lookup(&self.parts, address);
         let name = name.or_else(|| self.vdso.then(|| vdso::INTERNAL.to_owned()));
         if let Some(symbols) = self.dwarf.as_ref().and_then(|dwarf| dwarf.symbols(address, name.as_deref())) {
-            return alone(symbols);
+            return named(alone, symbols);
         }
-        let symbols = name.iter().map(|name| Symbol::named(name)).collect();
-        if self.dwarf.is_some() || self.go.is_some() {
-            return alone(symbols);
+        let has_lines = self.dwarf.is_some() || self.go.is_some();
+        let around = |addresses| if has_lines { alone.clone() } else { self.layout.offsets_around(offset, addresses) };
+        if let Some(name) = name {
+            return named(around(addresses), vec![Symbol::named(&name)]);
         }
-        Named { range: self.layout.offsets_around(offset, addresses), symbols }
+        let functions = self.functions.get_or_init(|| unwind::functions(&self.parts[0], self.parts.get(1)));
+        let before = &functions[..functions.partition_point(|function| function.start <= address)];
+        let Some(function) = before.last().filter(|function| address < function.end) else { return named(alone, vec![]) };
+        let unnamed = function.start.max(addresses.start)..function.end.min(addresses.end);
+        Named { names: Names { symbols: vec![], function_start: self.layout.offset(unnamed.start) }, range: around(unnamed) }
     }
 
     /// The sites at which to probe a function, each with its file offset, or why there are none.

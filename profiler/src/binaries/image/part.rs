@@ -1,22 +1,28 @@
 //! One ELF file in memory, and the raw entries of its symbol and relocation tables.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
-use std::ops::Deref;
 
+use bytes::Bytes;
 use object::read::elf::Sym;
-use object::{LittleEndian as Le, Pod, elf};
+use object::{LittleEndian as Le, Object, ObjectSection, Pod, elf};
 
-use crate::binaries::headers::{Headers, Section};
+use crate::binaries::headers::{Headers, Section, size_of_file};
 
 /// Ten million symbols. A larger table is a sparse file that is out to fill the page cache.
 const LARGEST_TABLE: usize = 256 << 20;
 const LARGEST_MINI_DEBUG_INFO: u64 = 64 << 20;
 /// Before demangling.
-const LONGEST_RAW_NAME: usize = 8192;
+const LONGEST_RAW_NAME: usize = 64 << 10;
+/// Limits on the search for libraries inside an archive.
+const LARGEST_ARCHIVE: usize = 1 << 30;
+const MOST_IMAGES: usize = 256;
+const PAGE: usize = 4096;
 
+#[derive(Clone)]
 pub struct Part {
-    bytes: Box<dyn Deref<Target = [u8]>>,
+    bytes: Bytes,
     pub headers: Headers,
 }
 
@@ -33,15 +39,44 @@ pub struct RawSymbol {
 
 impl Part {
     pub fn map(file: &File) -> Result<Self, String> {
+        let len = size_of_file(file).map_err(|error| format!("fstat: {error}"))? as usize;
         // SAFETY: a container can change the file under us. That is why only the confined worker maps files: it
         // holds nothing to corrupt, and is replaced when it dies.
-        let bytes = unsafe { memmap2::Mmap::map(file) }.map_err(|error| format!("mmap: {error}"))?;
+        let bytes = unsafe { memmap2::MmapOptions::new().len(len).map(file) }.map_err(|error| format!("mmap: {error}"))?;
         Ok(Self::new(bytes))
     }
 
     /// What is not ELF has no headers, and so no names.
-    pub fn new(bytes: impl Deref<Target = [u8]> + 'static) -> Self {
-        Self { headers: Headers::parse(&*bytes).unwrap_or_default(), bytes: Box::new(bytes) }
+    pub fn new(bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self { headers: Headers::parse(bytes.as_ref()).unwrap_or_default(), bytes: Bytes::from_owner(bytes) }
+    }
+
+    /// The ELF files in this one, each with its offset. That is itself, as a rule. But a library can also be mapped straight from
+    /// an archive, or from behind the program that unpacks it, if it begins on a page there.
+    pub fn images(&self) -> impl Iterator<Item = (u64, Self)> {
+        let mut next = 0;
+        let image = move || {
+            let mut pages = (next..self.bytes.len().min(LARGEST_ARCHIVE)).step_by(PAGE);
+            let start = pages.find(|&start| self.bytes[start..].starts_with(&elf::ELFMAG))?;
+            let image = if start == 0 { self.clone() } else { Self::new(self.bytes.slice(start..)) };
+            let segments = image.headers.segments.iter().map(|segment| segment.offset.saturating_add(segment.file_size));
+            let len = segments.chain(image.headers.sections.iter().map(|section| section.offsets.end)).fold(1, u64::max);
+            next = start + len.min(LARGEST_ARCHIVE as u64).next_multiple_of(PAGE as u64) as usize;
+            Some((start as u64, image))
+        };
+        std::iter::from_fn(image).take(MOST_IMAGES)
+    }
+
+    /// The contents of a section of debug information, which may be compressed. They are empty if there is no such section.
+    pub fn inflated(&self, name: &str) -> object::Result<Bytes> {
+        if self.headers.section(name).or_else(|| self.headers.section(&name.replacen('.', ".z", 1))).is_none() {
+            return Ok(Bytes::new());
+        }
+        let file = object::File::parse(self.bytes())?;
+        Ok(match file.section_by_name(name).map(|section| section.uncompressed_data()).transpose()?.unwrap_or_default() {
+            Cow::Borrowed(bytes) => self.bytes.slice_ref(bytes),
+            Cow::Owned(bytes) => bytes.into(),
+        })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -58,6 +93,11 @@ impl Part {
 
     pub fn string(&self, offset: u64) -> &[u8] {
         c_string(self.bytes().get(offset as usize..).unwrap_or_default())
+    }
+
+    pub fn is_named(&self, symbol: &RawSymbol, name: &[u8]) -> bool {
+        let text = self.bytes().get(symbol.name as usize..).and_then(|text| text.strip_prefix(name));
+        text.is_some_and(|rest| rest.starts_with(&[0]))
     }
 
     /// The whole entries of a table.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
+use super::confine;
 use super::wire::{self, Answer, Question, Reply, Request};
-use super::{confine, sandbox};
 use crate::binaries::image::{Image, Sources};
 
 /// Longer than the usual intervals of an agent, which would otherwise parse the same files again each time.
@@ -40,19 +40,27 @@ pub fn serve() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn answer(request: Request, files: Vec<OwnedFd>, held: Option<Image>) -> Result<(Answer, Option<Image>), String> {
+fn answer(request: Request, mut files: Vec<OwnedFd>, held: Option<Image>) -> Result<(Answer, Option<Image>), String> {
+    let attached = files.pop_if(|_| matches!(request.question, Question::SplitFile { is_attached: true, .. }));
     let image = match request.load {
         Some(load) => {
             let mut files = files.into_iter().map(File::from);
             let files = load.present.map(|present| present.then(|| files.next()).flatten());
-            Image::load(Sources { plan: load.plan, files }, sandbox::with_files)?
+            Image::load(Sources { plan: load.plan, files })?
         }
         None => held.ok_or("the file was not sent")?,
     };
     Ok(match request.question {
-        Question::Names(offsets) => (Answer::Names(image.names(&offsets)), Some(image)),
+        Question::Names(offsets) => match image.wanted_files(&offsets) {
+            wanted if wanted.is_empty() => (Answer::Names(image.names(&offsets)), Some(image)),
+            wanted => (Answer::Wanted(wanted), Some(image)),
+        },
+        Question::SplitFile { id, .. } => {
+            image.add_split_file(id, attached.map(File::from).as_ref());
+            (Answer::Done, Some(image))
+        }
         Question::Function(name) => (Answer::Function(image.find_function(&name)), Some(image)),
-        Question::Forget => (Answer::Forgotten, None),
+        Question::Forget => (Answer::Done, None),
     })
 }
 

@@ -9,6 +9,7 @@ mod sandbox;
 pub mod wire;
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -68,6 +69,7 @@ impl Worker {
         id: u64,
         mut sources: impl FnMut() -> io::Result<Sources>,
         question: Question,
+        attached: Option<&File>,
     ) -> Result<Answer, Failure> {
         let recent = self.shortened.filter(|shortened| shortened.since.elapsed() < FORGIVEN_AFTER);
         let deadline = recent.map_or(DEADLINE, |shortened| shortened.deadline);
@@ -77,7 +79,7 @@ impl Worker {
             let sources = if running.loaded.contains(&id) { Ok(None) } else { sources().map(Some) };
             let sources = sources.map_err(|error| Failure::Start(error.to_string()))?;
             let asked = Instant::now();
-            let reply = running.exchange(id, sources, question.clone(), deadline);
+            let reply = running.exchange(id, sources, question.clone(), attached, deadline);
             if asked.elapsed() > deadline / 2 {
                 let deadline = (deadline / 2).max(SHORTEST_DEADLINE);
                 self.shortened = Some(Shortened { deadline, since: Instant::now() });
@@ -102,7 +104,7 @@ impl Worker {
     pub fn forget(&mut self, id: u64) {
         if let Some(running) = &mut self.running
             && running.loaded.remove(&id)
-            && (running.loaded.is_empty() || running.exchange(id, None, Question::Forget, DEADLINE).is_err())
+            && (running.loaded.is_empty() || running.exchange(id, None, Question::Forget, None, DEADLINE).is_err())
         {
             self.running = None;
         }
@@ -119,11 +121,11 @@ impl Running {
         Ok(Self { child: Confined::start(SUBCOMMAND)?, loaded: HashSet::new() })
     }
 
-    fn exchange(&self, id: u64, sources: Option<Sources>, question: Question, limit: Duration) -> io::Result<Reply> {
+    fn exchange(&self, id: u64, sources: Option<Sources>, question: Question, attached: Option<&File>, limit: Duration) -> io::Result<Reply> {
         let (plan, files) = sources.map(|sources| (sources.plan, sources.files)).unzip();
         let files = files.unwrap_or_default();
         let load = plan.map(|plan| Load { plan, present: files.each_ref().map(Option::is_some) });
-        let descriptors: Vec<_> = files.iter().flatten().map(AsFd::as_fd).collect();
+        let descriptors: Vec<_> = files.iter().flatten().chain(attached).map(AsFd::as_fd).collect();
         self.child.socket.set_write_timeout(Some(limit))?;
         wire::send(&self.child.socket, &Request { id, load, question }, &descriptors)?;
         Ok(wire::receive(&self.child.socket, Instant::now() + limit)?.0)
@@ -139,7 +141,7 @@ mod tests {
     fn ask(worker: &mut Worker) -> Result<Pid, Failure> {
         let sources =
             || Ok(Sources { plan: Default::default(), files: [Some(tempfile::tempfile()?), None, None, None] });
-        worker.ask(1, sources, Question::Names(vec![0]))?;
+        worker.ask(1, sources, Question::Names(vec![0]), None)?;
         Ok(worker.running.as_ref().unwrap().child.pid())
     }
 

@@ -16,9 +16,11 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::binaries::image::{FILES, Named, Plan};
+use crate::binaries::image::{FILES, Named, Plan, SplitFile};
 
 const LONGEST_MESSAGE: usize = 16 << 20;
+/// The sources of a binary, and the file that a question is about.
+const MOST_FILES: usize = FILES + 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -38,6 +40,8 @@ pub struct Load {
 pub enum Question {
     /// Of these file offsets, in rising order.
     Names(Vec<u64>),
+    /// Gives the worker the file of split DWARF that it has asked for. If that was found, it is attached last.
+    SplitFile { id: u64, is_attached: bool },
     Function(String),
     Forget,
 }
@@ -52,8 +56,10 @@ pub struct Reply {
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Names(Vec<Named>),
+    /// The names can be had once these have been given.
+    Wanted(Vec<SplitFile>),
     Function(Result<Vec<(u64, Site)>, String>),
-    Forgotten,
+    Done,
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
@@ -63,7 +69,7 @@ pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd])
 
 /// Sends bytes as they are. The other side must know how many to expect.
 pub fn send_bytes(socket: &UnixStream, mut rest: &[u8], files: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {
         attached.push(SendAncillaryMessage::ScmRights(files));
@@ -99,7 +105,7 @@ pub fn receive_bytes(
             Err(Errno::INTR) => continue,
             ready => ready?,
         };
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         let count = recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut attached, RecvFlags::CMSG_CLOEXEC)?.bytes;
         if count == 0 {
@@ -110,7 +116,7 @@ pub fn receive_bytes(
                 files.extend(received);
             }
         }
-        files.truncate(FILES);
+        files.truncate(MOST_FILES);
         buffer = &mut buffer[count..];
     }
     Ok(())

@@ -130,6 +130,9 @@ pub struct Location {
     pub kind: String,
     #[prost(bool, tag = "1002")]
     pub is_runtime: bool,
+    /// Our addition: for code that has no name, the address at which its function begins.
+    #[prost(uint64, optional, tag = "1003")]
+    pub function_start: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

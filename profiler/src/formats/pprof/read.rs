@@ -228,7 +228,8 @@ impl Reader<'_> {
             }
             // Reports will keep a self and a total value for each function and column, so charge for those too.
             self.charge(symbols.len().max(1) * self.types * size_of::<[u64; 2]>())?;
-            frames.insert(location.id, self.profile.intern(Frame { place, symbols, is_runtime: location.is_runtime }));
+            let (function_start, is_runtime) = (location.function_start, location.is_runtime);
+            frames.insert(location.id, self.profile.intern(Frame { place, symbols, function_start, is_runtime }));
         }
         Ok(frames)
     }

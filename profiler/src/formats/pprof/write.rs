@@ -66,7 +66,8 @@ impl<'a> Tables<'a> {
         }
         lines.reverse();
         let (kind, is_runtime) = (frame.place.plain_kind().unwrap_or_default().into(), frame.is_runtime);
-        proto::Location { id, mapping, address, lines, unnamed: frame.symbols.is_empty(), kind, is_runtime }
+        let (unnamed, function_start) = (frame.symbols.is_empty(), frame.function_start);
+        proto::Location { id, mapping, address, lines, unnamed, kind, is_runtime, function_start }
     }
 
     fn labels(&mut self, profile: &'a Profile, stack: &'a Stack) -> Vec<proto::Label> {

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::binaries::{find_function, headers};
+use crate::profile::Symbol;
 use crate::scope::Root;
 
 /// `hidden` follows an exported function, and begins with code that was inlined from line 2.
@@ -100,7 +101,7 @@ impl Folder {
 
 /// The functions at an offset as `outer:LINE inner:LINE`.
 fn name(symbolizer: &mut Symbolizer, binary: &Arc<Binary>, offset: u64) -> String {
-    spell(&symbolizer.name_file(binary, &[offset])[0])
+    spell(&symbolizer.name_file(binary, &[offset])[0].symbols)
 }
 
 fn spell(symbols: &[Symbol]) -> String {

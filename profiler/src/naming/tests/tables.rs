@@ -76,6 +76,7 @@ fn all_of_the_vdso_has_names() {
     let headers = headers::Headers::read(vdso.file()).unwrap();
     let offsets: Vec<u64> = headers.section(".text").unwrap().offsets.clone().collect();
     let names = Symbolizer::default().name_file(&vdso, &offsets);
+    let names = Vec::from_iter(names.into_iter().map(|names| names.symbols));
     assert!(names.iter().all(|symbols| symbols.len() == 1));
     // More than the jump that is all the exported symbol covers on some kernels.
     assert!(names.iter().filter(|symbols| symbols[0].name.ends_with("_clock_gettime")).count() > 16);
@@ -86,7 +87,7 @@ fn go_without_symbols() {
     let folder = go_program();
     let (binary, start) = (folder.binary("app"), folder.offset("main.outer"));
     let names = Symbolizer::default().name_file(&binary, &(start..start + 32).collect::<Vec<_>>());
-    let inlined = names.iter().find(|symbols| symbols.len() == 2).expect("an inlined call");
+    let inlined = names.iter().map(|names| &names.symbols).find(|symbols| symbols.len() == 2).expect("an inlined call");
     assert_eq!(spell(inlined), "main.outer:5 main.inner:3");
     assert!(inlined[1].file.as_ref().unwrap().ends_with("/app.go"));
     assert_eq!(find_function(&binary, "main.outer").unwrap()[0].0, start);

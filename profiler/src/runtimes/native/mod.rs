@@ -1,9 +1,10 @@
-//! Unwind tables for the kernel side: built from a file's `.eh_frame`, once however many processes map it.
+//! Unwind tables for the kernel side: built once for a file, however many processes map it.
 
-mod rules;
+mod snapshot;
 mod space;
 mod store;
 pub(super) mod table;
 
+pub use snapshot::Snapshot;
 pub use store::Store;
 pub(super) use table::is_of_this_machine;

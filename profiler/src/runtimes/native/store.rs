@@ -10,16 +10,19 @@ use indexmap::IndexMap;
 use profiler_common::frame::ObjectId;
 use profiler_common::tables::{TABLES, TablePlace};
 
+use super::snapshot::TableInUse;
 use super::space::{Run, Space};
 use super::table::Table;
-use crate::binaries::Binary;
-use crate::bpf::{Arenas, Kernel};
+use crate::binaries::debug_files::Finder;
+use crate::binaries::{Binary, summary};
+use crate::bpf::{Arenas, Kernel, Shared};
 use crate::runtimes::worker::{Parsed, Worker};
 use crate::runtimes::{Chosen, Layouts, Loaded};
 
 struct Entry {
     /// `None` for a file whose table could not be had.
     run: Option<Run>,
+    rows: u32,
     /// Alive while samples refer to the file.
     binary: Weak<Binary>,
     /// It was given a runtime's layout, which may have had to make room since.
@@ -33,6 +36,21 @@ pub struct Store {
     worker: Worker,
     /// By file id, least recently asked for first.
     entries: IndexMap<ObjectId, Entry>,
+}
+
+pub struct TablesInUse<'a> {
+    store: &'a Store,
+    arenas: Vec<Shared<u64>>,
+}
+
+impl TablesInUse<'_> {
+    /// There is none for a runtime's file. A stack that went through it would look whole, and lack that runtime's frames.
+    pub fn of(&self, file: ObjectId) -> Option<TableInUse<'_>> {
+        let entry = self.store.entries.get(&file).filter(|entry| !entry.is_runtime)?;
+        let Run { arena, start, len } = entry.run?;
+        let (rows, entries) = self.arenas[arena as usize].words()[start as usize..][..len as usize].split_at(entry.rows as usize);
+        Some(TableInUse { rows, entries })
+    }
 }
 
 impl Store {
@@ -63,14 +81,14 @@ impl Store {
         {
             self.layouts.add_file(id, binary, runtime, note);
         }
-        let built = match (known.and_then(|entry| entry.run), binary) {
+        let built = match (known.and_then(|entry| Some((entry.run?, entry.rows))), binary) {
             (None, Some(binary)) => self.build(id, binary, note).map(Some),
             (run, _) => Ok(run),
         };
         binary.into_iter().for_each(|binary| self.layouts.meet_file(id, binary));
-        let run = *built.as_ref().unwrap_or(&None);
+        let (run, rows) = built.as_ref().unwrap_or(&None).map_or((None, 0), |(run, rows)| (Some(run), rows));
         let is_runtime = was_runtime || self.layouts.has_file(id);
-        self.entries.insert(id, Entry { run, is_runtime, binary: binary.map(Arc::downgrade).unwrap_or_default() });
+        self.entries.insert(id, Entry { run, rows, is_runtime, binary: binary.map(Arc::downgrade).unwrap_or_default() });
         if run.is_none() {
             self.arenas.do_without(id)?;
         }
@@ -81,19 +99,30 @@ impl Store {
         self.layouts.has_file(file)
     }
 
+    /// Maps the tables into this process, for as long as the result lives.
+    pub fn tables_in_use(&self) -> Result<TablesInUse<'_>> {
+        Ok(TablesInUse { store: self, arenas: self.arenas.map_all()? })
+    }
+
     /// See [`Layouts::meet_process`].
     pub fn meet_process(&mut self, pid: u32, library: Option<Loaded>, note: &impl Fn(String)) {
         self.layouts.meet_process(pid, library, &mut self.worker, note);
     }
 
-    /// Ends the child that builds tables if it has been idle for a while. Gives how soon to call this again.
+    /// Ends the children that read files if they have been idle for a while. Gives how soon to call this again.
     pub fn end_idle_worker(&mut self) -> Duration {
-        self.worker.end_if_idle()
+        let left = self.worker.end_if_idle();
+        if left == Duration::MAX {
+            summary::end_child();
+        }
+        left
     }
 
-    fn build(&mut self, id: ObjectId, binary: &Arc<Binary>, note: &impl Fn(String)) -> Result<Run> {
+    /// Gives the table's place, and the number of its rows.
+    fn build(&mut self, id: ObjectId, binary: &Arc<Binary>, note: &impl Fn(String)) -> Result<(Run, u32)> {
         let started = Instant::now();
-        let Parsed { table, runtime } = self.worker.build(binary.file())?;
+        let debug = Finder::local_debug_file(binary);
+        let Parsed { table, runtime } = self.worker.build(binary.file(), debug.as_ref())?;
         // This comes first, so that no walk gets through the file without the runtime's frames.
         runtime.into_iter().for_each(|runtime| self.layouts.add_file(id, binary, runtime, note));
         let Table { rows, words } = table?;
@@ -102,7 +131,7 @@ impl Store {
         let place = TablePlace { arena: run.arena, start: run.start, rows };
         self.arenas.insert(id, place, &words).inspect_err(|_| self.space.give_back(run))?;
         log::info!("unwind table of {}: {rows} rows in {:.1?}", binary.module.path, started.elapsed());
-        Ok(run)
+        Ok((run, rows))
     }
 
     fn find_room(&mut self, len: u32) -> Result<Option<Run>> {

@@ -1,0 +1,135 @@
+//! Sending what userspace needs to finish a walk that stopped at a file whose table is still being built.
+//!
+//! That is the thread's registers, its executable mappings and a copy of its stack. They go ahead of the stack's own record,
+//! under its id, which no other sample has.
+
+use profiler_common::hash;
+use profiler_common::records::{CodeRange, Header, MOST_UNFINISHED_BYTES, kind, unfinished};
+use profiler_common::tables::WINDOW_BYTES;
+use profiler_common::unwind::program::SAVED_WORDS;
+
+use super::publish;
+use super::scratch::Scratch;
+use super::window::Window;
+use crate::kernel::sys::{self, Loop};
+use crate::kernel::task::Task;
+use crate::settings::offset;
+use crate::tables::{maps, ring};
+
+const PAGE: u64 = WINDOW_BYTES as u64;
+const MOST_PAGES: u32 = 32;
+/// A function may keep this much below the stack pointer.
+const RED_ZONE: u64 = 128;
+/// Mappings of any kind, and the gaps between them.
+const MOST_RANGES: u32 = 1024;
+const RANGES_PER_RECORD: u64 = (WINDOW_BYTES / size_of::<CodeRange>()) as u64;
+/// A copy takes some tens of microseconds. This keeps a source that takes stacks very often from spending its time here.
+const LEAST_PAUSE_NS: u64 = 150_000;
+
+#[repr(C)]
+pub struct Unfinished {
+    /// 1 if the walk has stopped for want of a table.
+    pub is_wanted: u64,
+    last_ns: u64,
+    id: u64,
+    /// The addresses that are left to do.
+    next: u64,
+    end: u64,
+    /// How many are in the window.
+    ranges: u64,
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return 0 };
+    let now = sys::now();
+    if now.wrapping_sub(scratch.unfinished.last_ns) < LEAST_PAUSE_NS {
+        return 0;
+    }
+    scratch.hash = hash::mix(hash::mix(scratch.hash, now), scratch.slot);
+    (scratch.unfinished.last_ns, scratch.unfinished.id) = (now, publish::id_of(scratch));
+    scratch.programs.restart();
+    let machine = &scratch.programs.machine;
+    if let Some(registers) = window.0.words.first_chunk_mut::<SAVED_WORDS>() {
+        sys::copy(registers, &machine.registers);
+    }
+    (window.0.start, window.0.len) = (machine.origin, 8 * SAVED_WORDS as u64);
+    if send_window(window, scratch.unfinished.id, unfinished::REGISTERS) == 0 {
+        return 0;
+    }
+    (scratch.unfinished.next, scratch.unfinished.ranges) = (1, 0);
+    Ranges { scratch, window }.repeat(MOST_RANGES);
+    window.0.len = scratch.unfinished.ranges * size_of::<CodeRange>() as u64;
+    send_window(window, scratch.unfinished.id, unfinished::MAPPINGS);
+
+    let sp = scratch.programs.machine.tracked(crate::kernel::arch::ARCH).sp;
+    let Some(stack) = scratch.mappings.range_at(sp) else { return 0 };
+    // Above the first thread's frames are its arguments and its environment.
+    let first_frame: u64 = Task::current().memory().get(offset!(mm_stack));
+    scratch.unfinished.next = sp.wrapping_sub(RED_ZONE) & !7;
+    scratch.unfinished.end = if (sp..stack.end).contains(&first_frame) { first_frame } else { stack.end };
+    Pages { scratch, window }.repeat(MOST_PAGES);
+    0
+}
+
+/// Sends what the window holds as one `part` of the stack `id`, unless too much is waiting. Says whether it did.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_window(window: *mut Window, id: u64, part: u32) -> u64 {
+    // SAFETY: it is a map value or null.
+    let (Some(window), Some(control)) = (unsafe { window.as_mut() }, maps::control()) else { return 0 };
+    if sys::load(&control.unfinished_bytes) > MOST_UNFINISHED_BYTES || ring::is_nearly_full() {
+        return 0;
+    }
+    window.0.header = Header { kind: kind::UNFINISHED, detail: part, id };
+    let len = sys::opaque(window.0.len).min(PAGE);
+    let start = core::mem::offset_of!(profiler_common::tables::Window, words) as u64;
+    if !ring::send(&raw const window.0.header, start + len, part == unfinished::REGISTERS) {
+        return 0;
+    }
+    sys::add(&mut control.unfinished_bytes, len);
+    1
+}
+
+/// Gathers the executable mappings in the window.
+struct Ranges<'a> {
+    scratch: &'a mut Scratch,
+    window: &'a mut Window,
+}
+
+impl Loop for Ranges<'_> {
+    #[inline(always)]
+    fn round(&mut self, _: u32) -> bool {
+        let Scratch { mappings, unfinished, .. } = self.scratch;
+        if let Some(mapping) = mappings.look_up(unfinished.next) {
+            let at = sys::opaque(unfinished.ranges) % RANGES_PER_RECORD;
+            // SAFETY: the window has room for this many, and they are words.
+            let room = unsafe { &mut *self.window.0.words.as_mut_ptr().cast::<CodeRange>().add(at as usize) };
+            sys::assign(room, &mapping.range());
+            unfinished.ranges += 1;
+        }
+        unfinished.next = mappings.next_address();
+        unfinished.next > 1 && unfinished.ranges < RANGES_PER_RECORD
+    }
+}
+
+/// Sends the stack. A page that was never touched is left out.
+struct Pages<'a> {
+    scratch: &'a mut Scratch,
+    window: &'a mut Window,
+}
+
+impl Loop for Pages<'_> {
+    #[inline(always)]
+    fn round(&mut self, _: u32) -> bool {
+        let Unfinished { next, end, id, .. } = &mut self.scratch.unfinished;
+        let (start, len) = (*next, PAGE - *next % PAGE);
+        *next += len;
+        if self.window.fill(start, len.min(end.wrapping_sub(start))).is_some() {
+            send_window(self.window, *id, unfinished::STACK);
+        }
+        *next < *end
+    }
+}

@@ -1,0 +1,125 @@
+//! Finding the state of code that no known jump or call leads to.
+//!
+//! It is a function that is only called through pointers, a case of a `switch`, or a landing pad for exceptions. The first has
+//! nothing on the stack, and the others have the frame of the function around them. Each possibility is tried, and the code
+//! itself rules out the wrong ones.
+
+use super::blocks::{Block, UNREACHED, flag};
+use super::instruction::Decoder;
+use super::search::{Evidence, Search};
+use super::state::State;
+
+/// What the code so far says about the function that a block lies in.
+#[derive(Clone, Copy, Default)]
+struct Surroundings {
+    /// The function's frame at its calls and indirect jumps.
+    body: Option<State>,
+    /// The state at its last indirect jump.
+    switch: Option<State>,
+    /// The cold parts of many functions lie side by side here, so a neighbour says little.
+    is_among_cold_parts: bool,
+}
+
+impl Surroundings {
+    fn pass<'a, D: Decoder<'a>>(&mut self, search: &Search<'a, D>, block: Block) {
+        if let Some(before) = search.state(block.before).filter(State::is_usable) {
+            if block.is(flag::AFTER_INDIRECT_JUMP) {
+                self.switch = Some(before);
+            }
+            // A deeper stack in the same frame has the arguments of one call on it.
+            let is_deeper = |body: State| body.saved == before.saved && body.sp.zip(before.sp).and_then(|(a, b)| a.above(b)) > Some(0);
+            if !before.is_frameless(D::ARCH) && !self.body.is_some_and(is_deeper) {
+                self.body = Some(State { pointers: [None; 3], ..before });
+            }
+        }
+        if block.is(flag::ENTRY | flag::GUESSED_ENTRY | flag::OUTSIDE) {
+            *self = Self::default();
+        } else if block.is(flag::FAR_TARGET) && block.is(flag::DETACHED | flag::AFTER_NORETURN) {
+            let is_same = |(own, body): (State, State)| own.saved == body.saved && own.link_slot == body.link_slot;
+            self.is_among_cold_parts |= search.state(block.state).zip(self.body).is_some_and(|pair| !is_same(pair));
+        }
+    }
+}
+
+impl<'a, D: Decoder<'a>> Search<'a, D> {
+    /// The first round leaves what jumps lead to, unless it is sure. The code that has those jumps will tell.
+    pub fn guess_the_rest(&mut self) {
+        for is_last_round in [false, true] {
+            let mut around = Surroundings::default();
+            for index in 0..self.blocks.all.len() {
+                let block = self.blocks.all[index];
+                around.pass(self, block);
+                if block.state != UNREACHED || block.is(flag::PADDING | flag::OUTSIDE | flag::SIGNAL_RETURN) {
+                    continue;
+                }
+                let is_start = block.is(flag::DETACHED | flag::AFTER_NORETURN) || block.before != UNREACHED;
+                if is_start || is_last_round {
+                    self.guess(index, &around, is_start && (is_last_round || !block.is(flag::TARGET)));
+                    around.pass(self, Block { before: UNREACHED, ..self.blocks.all[index] });
+                }
+            }
+        }
+    }
+
+    fn is_reached(&self, index: usize) -> bool {
+        self.blocks.all[index].state != UNREACHED
+    }
+
+    /// A state that the code does not confirm is taken only if it `may_assume` one, and just one fits.
+    fn guess(&mut self, index: usize, around: &Surroundings, may_assume: bool) {
+        let entry = State::entry(D::ARCH);
+        let begins_function = |it: Evidence| it.is_confirmed || may_assume && it.has_proper_call && !it.is_odd;
+        let as_entry = self.attempt(index, entry, begins_function);
+        if self.is_reached(index) {
+            return self.note_entry(index, around);
+        }
+        // If it has run into known code with another depth of stack, the difference tells its own.
+        let by_difference = self.clash.and_then(|(met, known)| {
+            Some(State { sp: known.sp?.plus(entry.sp?.above(met.sp?)?), pointers: [None; 3], ..known })
+        });
+        let call = (index > 0 && self.blocks.all[index - 1].is(flag::PADDING)).then(|| index - 1).unwrap_or(index);
+        let after_call = self.state(self.blocks.all[call].before).filter(|_| self.blocks.all[call].is(flag::AFTER_CALL));
+        let returns = !self.blocks.all[call].is(flag::AFTER_NORETURN);
+        let mut candidates = vec![after_call.filter(|_| returns), around.switch, around.body, after_call, by_difference];
+        let mut fits = Vec::new();
+        while !candidates.is_empty() {
+            let Some(state) = candidates.remove(0).filter(|state| state.is_usable() && *state != entry) else { continue };
+            candidates.retain(|other| *other != Some(state));
+            // The padding after a call is run if that returns.
+            let first = if Some(state) == after_call && returns { call } else { index };
+            let evidence = self.attempt(first, state, |it| it.is_confirmed);
+            if self.is_reached(index) {
+                return;
+            }
+            fits.extend(evidence.filter(|it| !it.is_odd && Some(state) != by_difference).map(|_| state));
+        }
+        let may_be_entry = as_entry.is_some_and(|it| !it.is_odd);
+        let block = self.blocks.all[index];
+        let may_be_inside = !around.is_among_cold_parts && !block.is(flag::FAR_TARGET);
+        // With neither a call nor a return, it is a trap or ends in an indirect jump.
+        let is_case = around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || block.is(flag::TRAP);
+        match fits.iter().find(|&&state| Some(state) == around.body).or(fits.first()) {
+            _ if !may_assume => {}
+            Some(&state) if may_be_inside && (!may_be_entry || is_case) => _ = self.attempt(index, state, |_| true),
+            // Hand-written functions often break the rules of compiled code, but nothing else is left for them to be.
+            None if as_entry.is_some() && around.body.is_none() && may_be_inside => self.assume_entry(index, around),
+            _ if may_be_entry && !is_case => self.assume_entry(index, around),
+            _ => {}
+        }
+    }
+
+    fn assume_entry(&mut self, index: usize, around: &Surroundings) {
+        self.attempt(index, State::entry(D::ARCH), |_| true);
+        self.note_entry(index, around);
+    }
+
+    /// The cases of a `switch` in a function without a frame look like functions too. They lie before more of its code.
+    fn note_entry(&mut self, index: usize, around: &Surroundings) {
+        let block = self.blocks.all[index];
+        let is_aligned = self.blocks.address(index).is_multiple_of(16);
+        let may_be_case = around.switch.is_some_and(|switch| switch.is_frameless(D::ARCH)) && !is_aligned;
+        if !may_be_case && (block.is(flag::FAR_TARGET) || !block.is(flag::TARGET) || is_aligned) {
+            self.blocks.all[index].flags |= flag::GUESSED_ENTRY;
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Following control from a block whose state is known or assumed, and taking back what turns out to be impossible.
+//!
+//! Jumps are certain, but a call may never return, and the bytes after it are then another function. So the code is taken in
+//! *fragments*, each of which is all that jumps reach from one return address. A fragment that contradicts itself or what is
+//! known is dropped whole.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use profiler_common::unwind::Arch;
+
+use super::blocks::{Block, Blocks, UNREACHED, flag};
+use super::instruction::{Decoder, Flow};
+use super::state::{Address, State};
+use super::tracker::Tracker;
+
+const MOST_STATES: usize = 1 << 20;
+
+/// What speaks for and against the state that a search began with.
+#[derive(Clone, Copy, Default)]
+pub struct Evidence {
+    /// It has led to a return with nothing on the stack, or to known code in the state that this has.
+    pub is_confirmed: bool,
+    pub has_proper_call: bool,
+    /// It has led to what compiled code does not do, or to a fragment that was dropped.
+    pub is_odd: bool,
+}
+
+/// The code after a call.
+struct Continuation {
+    block: usize,
+    is_after_proper_call: bool,
+}
+
+pub struct Search<'a, D> {
+    pub blocks: Blocks<'a>,
+    pub states: IndexSet<State, RandomState>,
+    pub decoder: D,
+    pub tracker: Tracker,
+    /// Instructions that may still be followed.
+    pub budget: u64,
+    /// The state in which the last contradiction was met, and the one that is known there.
+    pub clash: Option<(State, State)>,
+    evidence: Evidence,
+    /// Blocks as they were before the search changed them.
+    undo: Vec<(usize, Block)>,
+    pending: Vec<usize>,
+    /// Those that a jump leads to as well are in the second list, and wait for that jump to be found.
+    continuations: [Vec<Continuation>; 2],
+}
+
+impl<'a, D: Decoder<'a>> Search<'a, D> {
+    pub fn new(blocks: Blocks<'a>, decoder: D, budget: u64) -> Self {
+        let (states, clash, evidence, undo, pending, continuations) = Default::default();
+        let tracker = Tracker::new(D::ARCH);
+        Self { blocks, states, decoder, tracker, budget, clash, evidence, undo, pending, continuations }
+    }
+
+    pub fn state(&self, number: u32) -> Option<State> {
+        self.states.get_index(number as usize).copied()
+    }
+
+    /// Follows all that `block` leads to if it has `state`, and keeps the outcome if `accept` says so.
+    pub fn attempt(&mut self, block: usize, state: State, accept: impl FnOnce(Evidence) -> bool) -> Option<Evidence> {
+        (self.evidence, self.clash) = (Evidence::default(), None);
+        let is_possible = self.fragment(block, state, false);
+        while let Some(next) = self.continuations.iter_mut().find_map(Vec::pop) {
+            let state = self.state(self.blocks.all[next.block].before).unwrap_or_default();
+            self.evidence.is_odd |= !self.fragment(next.block, state, next.is_after_proper_call);
+        }
+        if is_possible && accept(self.evidence) {
+            self.undo.drain(..).for_each(|(index, _)| self.blocks.all[index].flags &= !flag::TENTATIVE);
+        }
+        self.take_back(0);
+        is_possible.then_some(self.evidence)
+    }
+
+    fn take_back(&mut self, kept: usize) {
+        self.undo.drain(kept..).rev().for_each(|(index, block)| self.blocks.all[index] = block);
+    }
+
+    fn change(&mut self, index: usize) -> &mut Block {
+        self.undo.push((index, self.blocks.all[index]));
+        &mut self.blocks.all[index]
+    }
+
+    /// Says whether the fragment was kept. If it `is_strict`, anything odd is taken for a contradiction.
+    fn fragment(&mut self, first: usize, state: State, is_strict: bool) -> bool {
+        let (undo, lens, before) = (self.undo.len(), self.continuations.each_ref().map(Vec::len), self.evidence);
+        self.evidence.is_odd = false;
+        let mut outcome = self.arrive(first, state, UNREACHED);
+        while let Some(block) = outcome.and_then(|()| self.pending.pop()) {
+            outcome = self.follow(block);
+        }
+        if outcome.is_some() && !(is_strict && self.evidence.is_odd) {
+            self.evidence.is_odd |= before.is_odd;
+            return true;
+        }
+        self.take_back(undo);
+        self.pending.clear();
+        self.continuations.iter_mut().zip(lens).for_each(|(list, len)| list.truncate(len));
+        self.evidence = before;
+        false
+    }
+
+    /// The number of `state`, which is `likely` to be this one.
+    fn number(&mut self, state: State, likely: u32) -> Option<u32> {
+        if self.states.get_index(likely as usize) == Some(&state) {
+            return Some(likely);
+        }
+        (self.states.len() < MOST_STATES).then(|| self.states.insert_full(state).0 as u32)
+    }
+
+    /// Control gets to a block in `state`. This and the functions below give `None` for a contradiction.
+    fn arrive(&mut self, index: usize, state: State, likely: u32) -> Option<()> {
+        let block = self.blocks.all[index];
+        let state = match self.state(block.state) {
+            None => state,
+            Some(known) if !known.is_usable() || !state.is_usable() => return Some(()),
+            Some(known) => {
+                let joined = if known == state { Some(known) } else { known.join(&state) };
+                self.clash = self.clash.or(joined.is_none().then_some((state, known)));
+                self.evidence.is_confirmed |= !block.is(flag::TENTATIVE) && joined?.sp == known.sp;
+                if joined? == known {
+                    return Some(());
+                }
+                joined?
+            }
+        };
+        let number = self.number(state, likely)?;
+        let changed = self.change(index);
+        changed.flags |= if block.state == UNREACHED { flag::TENTATIVE } else { 0 };
+        changed.state = number;
+        self.pending.push(index);
+        Some(())
+    }
+
+    /// Control goes on to a block, or with `None` to code that is not ours to follow.
+    fn go_to(&mut self, target: Option<usize>, are_equal: bool, likely: u32) -> Option<()> {
+        let state = self.tracker.at_jump(are_equal);
+        match target.filter(|&target| !self.blocks.all[target].is(flag::ENTRY | flag::OUTSIDE | flag::SIGNAL_RETURN)) {
+            Some(target) => self.arrive(target, state, likely),
+            None => self.leave(state.is_frameless(D::ARCH)),
+        }
+    }
+
+    /// Control leaves the function.
+    fn leave(&mut self, is_frameless: bool) -> Option<()> {
+        self.evidence.is_confirmed |= is_frameless;
+        (is_frameless || !self.tracker.state.knows_stack_pointer()).then_some(())
+    }
+
+    fn follow(&mut self, index: usize) -> Option<()> {
+        let number = self.blocks.all[index].state;
+        self.tracker.begin(self.state(number)?);
+        let (mut address, mut next) = (self.blocks.address(index), index + 1);
+        self.decoder.seek(self.blocks.code(index), address);
+        loop {
+            self.budget = self.budget.checked_sub(1)?;
+            let instruction = self.decoder.decode()?;
+            self.decoder.effects(|effect| self.tracker.apply(effect));
+            // A jump may lead into the middle of an instruction, as past a `lock` prefix.
+            address += instruction.len;
+            next += self.blocks.all[next..].iter().zip(next..).take_while(|&(_, it)| self.blocks.address(it) < address).count();
+            let is_last = self.blocks.all.get(next).map(|_| self.blocks.address(next) == address)?;
+            let state = &self.tracker.state;
+            if state.sp.and_then(|sp| sp.above(Address::CFA)) > Some(0) {
+                return None;
+            }
+            self.evidence.is_odd |= self.tracker.is_odd;
+            self.blocks.all[index].flags |= if self.tracker.has_changed { flag::CHANGES } else { 0 };
+            match instruction.flow {
+                Flow::Next | Flow::Nop if !is_last => {}
+                Flow::Next | Flow::Nop => return self.go_to(Some(next), false, number),
+                Flow::Filler | Flow::Trap => return Some(()),
+                Flow::Jump(target) => return self.go_to(self.blocks.find(target, index), false, number),
+                Flow::Branch(target, if_equal) => {
+                    self.go_to(self.blocks.find(target, index), if_equal == Some(true), number)?;
+                    self.tracker.branch_not_taken(if_equal == Some(false));
+                    if is_last {
+                        return self.go_to(Some(next), false, number);
+                    }
+                }
+                Flow::Return(_) if state.is_root() => return None,
+                Flow::Return(register) => {
+                    let has_link = D::ARCH == Arch::X86_64 || state.link_registers >> register & 1 != 0;
+                    let entry = State::entry(D::ARCH);
+                    return self.leave(has_link && (state.sp, state.link_slot) == (entry.sp, entry.link_slot));
+                }
+                Flow::IndirectJump => {
+                    (state.is_usable() || !state.knows_stack_pointer()).then_some(())?;
+                    return self.precede(next, is_last, number);
+                }
+                Flow::Call(_) | Flow::SystemCall => return self.call(instruction.flow, next, is_last, number),
+            }
+        }
+    }
+
+    /// Notes the current state as the one before the block `next`, if that `is_adjacent`.
+    fn precede(&mut self, next: usize, is_adjacent: bool, likely: u32) -> Option<()> {
+        if is_adjacent {
+            self.change(next).before = self.number(self.tracker.at_jump(false), likely)?;
+        }
+        Some(())
+    }
+
+    fn call(&mut self, flow: Flow, next: usize, is_adjacent: bool, likely: u32) -> Option<()> {
+        let is_call = flow != Flow::SystemCall && !self.tracker.state.is_root();
+        let is_after_proper_call = is_call && self.tracker.may_call();
+        self.evidence.has_proper_call |= is_after_proper_call;
+        self.evidence.is_odd |= is_call && !is_after_proper_call;
+        if is_call {
+            self.tracker.return_from_call();
+        } else {
+            self.tracker.state.is_after_system_call = true;
+        }
+        self.precede(next, is_adjacent, likely)?;
+        // If the call does return, a guess will find that out.
+        let (after, beyond) = (self.blocks.all[next], self.blocks.all[self.blocks.skip_padding(next)]);
+        let is_doubtful = after.is(flag::AFTER_NORETURN) && !after.is(flag::TRAP)
+            || beyond.is(flag::ENTRY | flag::OUTSIDE | flag::SIGNAL_RETURN)
+            || beyond.is(flag::FAR_TARGET) && beyond.state == UNREACHED
+            || after.is(flag::PADDING) && !beyond.is(flag::TARGET);
+        if is_adjacent && !is_doubtful {
+            self.continuations[usize::from(beyond.is(flag::TARGET))].push(Continuation { block: next, is_after_proper_call });
+        }
+        Some(())
+    }
+}
