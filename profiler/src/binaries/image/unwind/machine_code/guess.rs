@@ -32,11 +32,12 @@ impl Surroundings {
                 self.body = Some(State { pointers: [None; 3], ..before });
             }
         }
-        if block.is(flag::ENTRY | flag::GUESSED_ENTRY | flag::OUTSIDE) {
+        // Traps fill only the gaps between functions.
+        if block.is(flag::ENTRY | flag::GUESSED_ENTRY | flag::OUTSIDE) || block.is(flag::PADDING) && block.is(flag::TRAP) {
             *self = Self::default();
         } else if block.is(flag::FAR_TARGET) && block.is(flag::DETACHED | flag::AFTER_NORETURN) {
-            let is_same = |(own, body): (State, State)| own.saved == body.saved && own.link_slot == body.link_slot;
-            self.is_among_cold_parts |= search.state(block.state).zip(self.body).is_some_and(|pair| !is_same(pair));
+            let is_foreign = |own: State| self.body.is_none_or(|body| (own.sp, own.saved) != (body.sp, body.saved));
+            self.is_among_cold_parts |= search.state(block.state).is_none_or(|own| !own.is_frameless(D::ARCH) && is_foreign(own));
         }
     }
 }
@@ -68,7 +69,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     /// A state that the code does not confirm is taken only if it `may_assume` one, and just one fits.
     fn guess(&mut self, index: usize, around: &Surroundings, may_assume: bool) {
         let entry = State::entry(D::ARCH);
-        let begins_function = |it: Evidence| it.is_confirmed || may_assume && it.has_proper_call && !it.is_odd;
+        let begins_function = |it: Evidence| it.is_confirmed || may_assume && it.uses_frame && !it.is_odd;
         let as_entry = self.attempt(index, entry, begins_function);
         if self.is_reached(index) {
             return self.note_entry(index, around);

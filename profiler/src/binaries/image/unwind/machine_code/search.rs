@@ -20,7 +20,8 @@ const MOST_STATES: usize = 1 << 20;
 pub struct Evidence {
     /// It has led to a return with nothing on the stack, or to known code in the state that this has.
     pub is_confirmed: bool,
-    pub has_proper_call: bool,
+    /// It has led to a call with the stack as that should be, or to an indirect jump with a frame.
+    pub uses_frame: bool,
     /// It has led to what compiled code does not do, or to a fragment that was dropped.
     pub is_odd: bool,
 }
@@ -188,6 +189,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 }
                 Flow::IndirectJump => {
                     (state.is_usable() || !state.knows_stack_pointer()).then_some(())?;
+                    self.evidence.uses_frame |= state.sp.zip(State::entry(D::ARCH).sp).and_then(|(sp, entry)| entry.above(sp)) > Some(0);
                     return self.precede(next, is_last, number);
                 }
                 Flow::Call(_) | Flow::SystemCall => return self.call(instruction.flow, next, is_last, number),
@@ -206,7 +208,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     fn call(&mut self, flow: Flow, next: usize, is_adjacent: bool, likely: u32) -> Option<()> {
         let is_call = flow != Flow::SystemCall && !self.tracker.state.is_root();
         let is_after_proper_call = is_call && self.tracker.may_call();
-        self.evidence.has_proper_call |= is_after_proper_call;
+        self.evidence.uses_frame |= is_after_proper_call;
         self.evidence.is_odd |= is_call && !is_after_proper_call;
         if is_call {
             self.tracker.return_from_call();

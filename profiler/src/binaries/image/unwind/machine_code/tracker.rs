@@ -225,11 +225,15 @@ impl Tracker {
     pub fn at_jump(&self, are_equal: bool) -> State {
         let mut state = self.state;
         state.sp = self.stack_limit(are_equal).or(state.sp);
-        // A pointer to a local variable never leads back to the frame. Dropping it lets more states be equal.
+        // Dropping the pointers to local variables lets more states be equal. They never lead back to the frame, except that
+        // GCC may use one to take a call's arguments off the stack.
         if let Some(sp) = state.sp.filter(|sp| sp.is_from_cfa()) {
             let slots = state.saved.iter().chain([&state.link_slot]).flatten();
             let locals = sp.offset()..slots.map(|slot| slot.offset()).min().unwrap_or(0);
-            state.pointers = state.pointers.map(|pointer| pointer.filter(|(_, address)| !locals.contains(&address.offset())));
+            let is_kept = |&(register, address): &(Register, Address)| {
+                !locals.contains(&address.offset()) || address.offset() - sp.offset() <= 128 && self.index(register).is_some()
+            };
+            state.pointers = state.pointers.map(|pointer| pointer.filter(is_kept));
         }
         state
     }

@@ -88,6 +88,8 @@ fn flow(instruction: &iced_x86::Instruction) -> Option<Flow> {
             let code = instruction.condition_code();
             Flow::Branch(target, matches!(code, ConditionCode::e | ConditionCode::ne).then_some(code == ConditionCode::e))
         }
+        // A jump through a fixed slot is a tail call, like any other to an address outside the code.
+        (FlowControl::IndirectBranch, ..) if instruction.is_ip_rel_memory_operand() => Flow::Jump(instruction.ip_rel_memory_address()),
         (FlowControl::IndirectBranch, ..) if instruction.is_jmp_near_indirect() => Flow::IndirectJump,
         _ => return None,
     })
