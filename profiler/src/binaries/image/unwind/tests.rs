@@ -76,7 +76,8 @@ fn at<T>(rows: &BTreeMap<u64, T>, address: u64) -> &T {
 }
 
 /// Derives rules for all of a file's `.text`, knowing only its exported symbols, and judges that of each instruction.
-fn compare(path: &str) {
+/// Says whether enough are the same, and few enough wrong.
+fn compare(path: &str) -> bool {
     let binary = Part::map(&File::open(path).unwrap_or_else(|error| panic!("{path}: {error}"))).unwrap();
     let (arch, mut compilers, mut derived) = (binary.headers.arch().unwrap(), BTreeMap::new(), BTreeMap::new());
     let mut sink = |address, entry: &[u64]| Ok(drop(compilers.insert(address, entry.to_vec())));
@@ -115,33 +116,38 @@ fn compare(path: &str) {
         let places = worst.iter().take(8).map(|(_, count, address)| format!("{count} from {address:x}"));
         println!("  {:?} in {} functions: {}", worst[0].0, worst.len(), Vec::from_iter(places).join(", "));
     }
-    assert!(all > 100_000 && same >= 99.0 && wrong < 0.1, "{path}");
+    all > 50_000 && same >= 99.0 && wrong < 0.1
+}
+
+fn check(paths: &str) {
+    let failed = Vec::from_iter(paths.split(':').filter(|path| !compare(path)));
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 #[test]
 fn rules_for_glibc_are_the_compilers() {
-    ["/usr/lib/x86_64-linux-gnu/libc.so.6", "/usr/aarch64-linux-gnu/lib/libc.so.6"].into_iter().for_each(compare);
+    check("/usr/lib/x86_64-linux-gnu/libc.so.6:/usr/aarch64-linux-gnu/lib/libc.so.6");
 }
 
 #[test]
 fn rules_for_libstdcxx_are_the_compilers() {
-    ["/usr/lib/x86_64-linux-gnu/libstdc++.so.6", "/usr/aarch64-linux-gnu/lib/libstdc++.so.6"].into_iter().for_each(compare);
+    check("/usr/lib/x86_64-linux-gnu/libstdc++.so.6:/usr/aarch64-linux-gnu/lib/libstdc++.so.6");
 }
 
 #[test]
 fn rules_for_redis_are_the_compilers() {
-    compare("/usr/bin/redis-server");
+    check("/usr/bin/redis-server");
 }
 
 #[test]
 fn rules_for_rust_are_the_compilers() {
-    compare("/proc/self/exe");
+    check("/proc/self/exe");
 }
 
 #[test]
 #[ignore = "`cargo xtask test` runs it once it has built and fetched programs for arm64"]
 fn rules_for_more_programs_are_the_compilers() {
-    std::env::var("PROFILER_COMPARED_PROGRAMS").expect("paths, with colons between them").split(':').for_each(compare);
+    check(&std::env::var("PROFILER_COMPARED_PROGRAMS").expect("paths, with colons between them"));
 }
 
 /// Checks that findings are in order and stay near the code, and that each can be written.

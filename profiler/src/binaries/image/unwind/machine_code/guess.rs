@@ -4,6 +4,9 @@
 //! nothing on the stack, and the others have the frame of the function around them. Each possibility is tried, and the code
 //! itself rules out the wrong ones.
 
+use indexmap::IndexSet;
+use profiler_common::unwind::Arch;
+
 use super::blocks::{Block, UNREACHED, flag};
 use super::instruction::Decoder;
 use super::search::{Evidence, Search};
@@ -68,43 +71,46 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
 
     /// A state that the code does not confirm is taken only if it `may_assume` one, and just one fits.
     fn guess(&mut self, index: usize, around: &Surroundings, may_assume: bool) {
-        let entry = State::entry(D::ARCH);
-        let begins_function = |it: Evidence| it.is_confirmed || may_assume && it.uses_frame && !it.is_odd;
+        let (entry, block) = (State::entry(D::ARCH), self.blocks.all[index]);
+        let is_after_padding = index > 0 && self.blocks.all[index - 1].is(flag::PADDING);
+        let first = index - usize::from(is_after_padding);
+        let after_call = self.state(self.blocks.all[first].before).filter(|_| self.blocks.all[first].is(flag::AFTER_CALL));
+        let returned = after_call.filter(|_| !self.blocks.all[first].is(flag::AFTER_NORETURN));
+
+        let begins_function = |it: Evidence| match it.is_odd {
+            true => it.is_confirmed && (returned.is_none() || is_after_padding),
+            false => it.is_confirmed || it.uses_frame && may_assume,
+        };
         let as_entry = self.attempt(index, entry, begins_function);
         if self.is_reached(index) {
             return self.note_entry(index, around);
         }
         // If it has run into known code with another depth of stack, the difference tells its own.
-        let by_difference = self.clash.and_then(|(met, known)| {
+        let by_difference = self.clash.filter(|_| returned.is_none()).and_then(|(met, known)| {
             Some(State { sp: known.sp?.plus(entry.sp?.above(met.sp?)?), pointers: [None; 3], ..known })
         });
-        let call = (index > 0 && self.blocks.all[index - 1].is(flag::PADDING)).then(|| index - 1).unwrap_or(index);
-        let after_call = self.state(self.blocks.all[call].before).filter(|_| self.blocks.all[call].is(flag::AFTER_CALL));
-        let returns = !self.blocks.all[call].is(flag::AFTER_NORETURN);
-        let mut candidates = vec![after_call.filter(|_| returns), around.switch, around.body, after_call, by_difference];
+        let candidates = [returned, around.switch, around.body, after_call, by_difference].into_iter().flatten();
         let mut fits = Vec::new();
-        while !candidates.is_empty() {
-            let Some(state) = candidates.remove(0).filter(|state| state.is_usable() && *state != entry) else { continue };
-            candidates.retain(|other| *other != Some(state));
+        for state in candidates.filter(|state| state.is_usable() && *state != entry).collect::<IndexSet<_>>() {
             // The padding after a call is run if that returns.
-            let first = if Some(state) == after_call && returns { call } else { index };
-            let evidence = self.attempt(first, state, |it| it.is_confirmed);
+            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| it.is_confirmed);
             if self.is_reached(index) {
                 return;
             }
             fits.extend(evidence.filter(|it| !it.is_odd && Some(state) != by_difference).map(|_| state));
         }
-        let may_be_entry = as_entry.is_some_and(|it| !it.is_odd);
-        let block = self.blocks.all[index];
-        let may_be_inside = !around.is_among_cold_parts && !block.is(flag::FAR_TARGET);
-        // With neither a call nor a return, it is a trap or ends in an indirect jump.
+        // With neither a call nor a return, it is a trap or ends in an indirect jump. Then only its place tells.
         let is_case = around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || block.is(flag::TRAP);
+        let is_aligned = self.blocks.address(index).is_multiple_of(16) || D::ARCH == Arch::Arm64;
+        let may_be_entry = as_entry.is_some_and(|it| !it.is_odd) && !is_case && (is_aligned || fits.is_empty());
+        let may_be_inside = !around.is_among_cold_parts && !block.is(flag::FAR_TARGET);
+        // Hand-written functions often break the rules of compiled code, but nothing else is left for them to be.
+        let has_no_other_way = as_entry.is_some() && around.body.is_none() && may_be_inside && is_aligned;
         match fits.iter().find(|&&state| Some(state) == around.body).or(fits.first()) {
             _ if !may_assume => {}
-            Some(&state) if may_be_inside && (!may_be_entry || is_case) => _ = self.attempt(index, state, |_| true),
-            // Hand-written functions often break the rules of compiled code, but nothing else is left for them to be.
-            None if as_entry.is_some() && around.body.is_none() && may_be_inside => self.assume_entry(index, around),
-            _ if may_be_entry && !is_case => self.assume_entry(index, around),
+            _ if may_be_entry => self.assume_entry(index, around),
+            Some(&state) if may_be_inside => _ = self.attempt(index, state, |_| true),
+            None if has_no_other_way => self.assume_entry(index, around),
             _ => {}
         }
     }

@@ -74,8 +74,6 @@ fn flow(instruction: &iced_x86::Instruction) -> Option<Flow> {
         (_, Mnemonic::Int3, _) => Flow::Filler,
         (FlowControl::Exception, ..) | (_, Mnemonic::Hlt, _) => Flow::Trap,
         (FlowControl::Next, ..) | (FlowControl::XbeginXabortXend, _, None) => Flow::Next,
-        // A call of the next instruction only pushes its address.
-        (FlowControl::Call, _, Some(target)) if target == instruction.next_ip() => Flow::Next,
         (FlowControl::Call, _, Some(target)) => Flow::Call(Callee::At(target)),
         (FlowControl::Call | FlowControl::Interrupt, ..) => Flow::SystemCall,
         (FlowControl::IndirectCall, ..) if instruction.is_ip_rel_memory_operand() => {
@@ -119,7 +117,6 @@ fn exact_effects(instruction: &iced_x86::Instruction, apply: &mut impl FnMut(Eff
             let effects = [Effect::Add { to: SP, from: FP, amount: 0 }, Effect::Load { to: FP, base: SP, offset: 0 }];
             effects.into_iter().chain([move_stack(8)]).for_each(apply);
         }
-        Code::Call_rel32_64 if instruction.near_branch64() == instruction.next_ip() => apply(move_stack(-8)),
         Code::Call_rel32_64 | Code::Call_rm64 | Code::Retnq | Code::Retnq_imm16 | Code::INVALID => {}
         Code::Mov_rm64_r64 | Code::Mov_r64_rm64 => apply(match (register(0), register(1)) {
             (Some(to), Some(from)) => Effect::Add { to, from, amount: 0 },
