@@ -12,6 +12,15 @@ use super::instruction::Decoder;
 use super::search::{Evidence, Search};
 use super::state::State;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Round {
+    /// Code that no jump leads to, and functions that are only jumped to.
+    Orphans,
+    /// What jumps lead to, if the code confirms its state.
+    Confirmed,
+    Last,
+}
+
 /// What the code so far says about the function that a block lies in.
 #[derive(Clone, Copy, Default)]
 struct Surroundings {
@@ -46,9 +55,9 @@ impl Surroundings {
 }
 
 impl<'a, D: Decoder<'a>> Search<'a, D> {
-    /// The first round leaves what jumps lead to, unless it is sure. The code that has those jumps will tell.
+    /// What a jump leads to comes late, since the code that has the jump will tell more than any guess.
     pub fn guess_the_rest(&mut self) {
-        for is_last_round in [false, true] {
+        for round in [Round::Orphans, Round::Confirmed, Round::Last] {
             let mut around = Surroundings::default();
             for index in 0..self.blocks.all.len() {
                 let block = self.blocks.all[index];
@@ -57,8 +66,13 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                     continue;
                 }
                 let is_start = block.is(flag::DETACHED | flag::AFTER_NORETURN) || block.before != UNREACHED;
-                if is_start || is_last_round {
-                    self.guess(index, &around, is_start && (is_last_round || !block.is(flag::TARGET)));
+                if round == Round::Orphans && is_start && block.is(flag::FAR_TARGET) {
+                    self.attempt(index, State::entry(D::ARCH), |it| it.is_confirmed && !it.is_odd && !it.loses_register);
+                    self.note_entry(index, &around);
+                } else if is_start || round == Round::Last {
+                    self.guess(index, &around, is_start && (round == Round::Last || !block.is(flag::TARGET)));
+                }
+                if self.is_reached(index) {
                     around.pass(self, Block { before: UNREACHED, ..self.blocks.all[index] });
                 }
             }
@@ -86,18 +100,18 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             return self.note_entry(index, around);
         }
         // If it has run into known code with another depth of stack, the difference tells its own.
-        let by_difference = self.clash.filter(|_| returned.is_none()).and_then(|(met, known)| {
+        let by_difference = self.clash.filter(|(met, known)| returned.is_none() && met.sp != known.sp).and_then(|(met, known)| {
             Some(State { sp: known.sp?.plus(entry.sp?.above(met.sp?)?), pointers: [None; 3], ..known })
         });
         let candidates = [returned, around.switch, around.body, after_call, by_difference].into_iter().flatten();
         let mut fits = Vec::new();
         for state in candidates.filter(|state| state.is_usable() && *state != entry).collect::<IndexSet<_>>() {
             // The padding after a call is run if that returns.
-            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| it.is_confirmed);
+            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| it.is_confirmed && !it.loses_register);
             if self.is_reached(index) {
                 return;
             }
-            fits.extend(evidence.filter(|it| !it.is_odd && Some(state) != by_difference).map(|_| state));
+            fits.extend(evidence.filter(|it| !it.is_odd && !it.loses_register && Some(state) != by_difference).map(|_| state));
         }
         // With neither a call nor a return, it is a trap or ends in an indirect jump. Then only its place tells.
         let is_case = around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || block.is(flag::TRAP);
@@ -125,7 +139,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let block = self.blocks.all[index];
         let is_aligned = self.blocks.address(index).is_multiple_of(16);
         let may_be_case = around.switch.is_some_and(|switch| switch.is_frameless(D::ARCH)) && !is_aligned;
-        if !may_be_case && (block.is(flag::FAR_TARGET) || !block.is(flag::TARGET) || is_aligned) {
+        if self.is_reached(index) && !may_be_case && (block.is(flag::FAR_TARGET) || !block.is(flag::TARGET) || is_aligned) {
             self.blocks.all[index].flags |= flag::GUESSED_ENTRY;
         }
     }

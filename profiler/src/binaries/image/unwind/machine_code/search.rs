@@ -24,6 +24,8 @@ pub struct Evidence {
     pub uses_frame: bool,
     /// It has led to what compiled code does not do, or to a fragment that was dropped.
     pub is_odd: bool,
+    /// It has led out of the function with a preserved register that was not restored.
+    pub loses_register: bool,
 }
 
 /// The code after a call.
@@ -121,6 +123,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 let joined = if known == state { Some(known) } else { known.join(&state) };
                 self.clash = self.clash.or(joined.is_none().then_some((state, known)));
                 self.evidence.is_confirmed |= !block.is(flag::TENTATIVE) && joined?.sp == known.sp;
+                self.evidence.loses_register |= !block.is(flag::TENTATIVE) && joined?.kept() != known.kept();
                 if joined? == known {
                     return Some(());
                 }
@@ -147,6 +150,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     /// Control leaves the function.
     fn leave(&mut self, is_frameless: bool) -> Option<()> {
         self.evidence.is_confirmed |= is_frameless;
+        self.evidence.loses_register |= is_frameless && self.tracker.state.intact != State::entry(D::ARCH).intact;
         (is_frameless || !self.tracker.state.knows_stack_pointer()).then_some(())
     }
 

@@ -108,6 +108,11 @@ impl State {
         self.sp == entry.sp && self.link_slot == entry.link_slot && self.link_registers & entry.link_registers == entry.link_registers
     }
 
+    /// The set of preserved registers whose value for the caller is known to be somewhere.
+    pub fn kept(&self) -> u16 {
+        (0..self.saved.len()).fold(self.intact, |set, index| set | u16::from(self.saved[index].is_some()) << index)
+    }
+
     pub fn pointer(&self, arch: Arch, register: Register) -> Option<Address> {
         match register {
             _ if register == arch.sp() => self.sp,
@@ -187,7 +192,7 @@ impl State {
             is_after_system_call: self.is_after_system_call && other.is_after_system_call,
             has_no_caller: false,
         };
-        let has_fp = |state: &Self| state.saved[FP].is_some() || state.intact & 1 << FP != 0;
+        let has_fp = |state: &Self| state.kept() >> FP & 1 != 0;
         (joined.is_usable() && (has_fp(&joined) || !has_fp(self) || !has_fp(other))).then_some(joined)
     }
 }

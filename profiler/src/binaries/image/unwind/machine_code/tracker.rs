@@ -135,12 +135,7 @@ impl Tracker {
         // A slot that was already below the stack pointer is in the red zone, and stays.
         let is_freed = |slot: &mut Address| new.above(*slot) > Some(0) && old.and_then(|old| old.above(*slot)) <= Some(0);
         state.link_slot.take_if(is_freed);
-        for index in 0..state.saved.len() {
-            // What is dropped unread was no saved register, but an argument or filler.
-            if state.saved[index].take_if(is_freed).is_some() && index != FP {
-                state.intact |= 1 << index;
-            }
-        }
+        state.saved.iter_mut().for_each(|slot| _ = slot.take_if(is_freed));
         if new.is_from_cfa() && !old.is_some_and(Address::is_from_cfa) {
             self.forget_realigned();
         }
