@@ -41,7 +41,8 @@ pub fn text(bytes: &[u8]) -> String {
     }
     let mut checksum = flate2::Crc::new();
     checksum.update(bytes);
-    let (head, tail) = (whole.floor_char_boundary(KEPT_AT_EACH_END), whole.ceil_char_boundary(whole.len() - KEPT_AT_EACH_END));
+    let (head, tail) =
+        (whole.floor_char_boundary(KEPT_AT_EACH_END), whole.ceil_char_boundary(whole.len() - KEPT_AT_EACH_END));
     format!("{}...{:08x}...{}", &whole[..head], checksum.sum(), &whole[tail..])
 }
 

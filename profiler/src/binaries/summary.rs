@@ -93,7 +93,10 @@ impl Summary {
             has_dwarf: headers.section(".debug_info").is_some(),
             has_symbol_table: headers.section(".symtab").is_some(),
             debug_link: headers.link(file, ".gnu_debuglink", 0).and_then(debug_link),
-            shared_link: headers.link(file, ".gnu_debugaltlink", 0).and_then(shared_link).or(supplement.filter(|_| own_id.is_none())),
+            shared_link: headers
+                .link(file, ".gnu_debugaltlink", 0)
+                .and_then(shared_link)
+                .or(supplement.filter(|_| own_id.is_none())),
             build_id: own_id.or(headers.build_id),
         })
     }

@@ -95,12 +95,16 @@ impl Catalog {
         for record in kernel.records().take(1 << 20) {
             match record {
                 Record::UserStack { id, frames, flags } => {
-                    let snapshot = self.snapshots.shift_remove(&id).map(|snapshot| self.with_stack(snapshot, &frames, flags));
+                    let snapshot =
+                        self.snapshots.shift_remove(&id).map(|snapshot| self.with_stack(snapshot, &frames, flags));
                     self.add_user_stack(id, frames, flags, snapshot.as_ref().map(|it| it.outcome.clone()));
                     unfinished.extend(snapshot);
                 }
                 Record::Unfinished { id, part, start, words } => {
-                    self.snapshots.entry(id).or_insert_with(|| Unfinished::new(control.clone())).add(part, start, words);
+                    self.snapshots
+                        .entry(id)
+                        .or_insert_with(|| Unfinished::new(control.clone()))
+                        .add(part, start, words);
                     // The ring had no room for the stack of one that is this old.
                     if self.snapshots.len() > MOST_SNAPSHOTS {
                         self.snapshots.shift_remove_index(0);
@@ -113,7 +117,10 @@ impl Catalog {
                         Frame::new(FrameKind::KERNEL, ObjectId::NONE, address.wrapping_sub((depth >= leaves).into()))
                     };
                     let frames = addresses.iter().enumerate().map(frame).collect();
-                    self.add_stack(id, Half { frames, flags, code: Box::default(), parts: Box::default(), finished: None });
+                    self.add_stack(
+                        id,
+                        Half { frames, flags, code: Box::default(), parts: Box::default(), finished: None },
+                    );
                 }
                 Record::File { id, pid, addresses, path } => {
                     let _ = self.code(id).path.set(path);

@@ -176,9 +176,9 @@ fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSe
             }
             (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
             (Build::Finish(walks), Some(store)) => {
- let walks = lock(&walks).take();
- Unfinished::finish_all(walks.unwrap_or_default(), store);
- }
+                let walks = lock(&walks).take();
+                Unfinished::finish_all(walks.unwrap_or_default(), store);
+            }
             (Build::Wait(_), _) => log::info!("the unwind tables are ready"),
             _ => {}
         }

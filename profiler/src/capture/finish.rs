@@ -41,8 +41,11 @@ impl Capture {
         profile.name_neighbours(|path| self.containers.of(path));
         self.containers.sweep(self.clock.drained, |path| self.scopes.hierarchy.find(path).is_ok());
         self.explain(&mut interval);
-        interval.files_opened = 
-            self.catalog.files.as_ref().map(if interval.stacks.has_unfinished() { Files::tables_built } else { Files::opened });
+        interval.files_opened = self.catalog.files.as_ref().map(if interval.stacks.has_unfinished() {
+            Files::tables_built
+        } else {
+            Files::opened
+        });
         interval
     }
 

@@ -27,7 +27,9 @@ impl Search {
     fn consult(&mut self, binary: Binary) {
         let Some(id) = binary.module.build_id.clone() else { return };
         let Some(offsets) = self.wanted.remove(&id) else { return };
-        for (offset, image::Names { symbols, .. }) in offsets.iter().zip(self.symbolizer.name_file(&Arc::new(binary), &offsets)) {
+        for (offset, image::Names { symbols, .. }) in
+            offsets.iter().zip(self.symbolizer.name_file(&Arc::new(binary), &offsets))
+        {
             if symbols.is_empty() {
                 // This may be the stripped binary, with its debug file yet to come.
                 self.wanted.entry(id.clone()).or_default().push(*offset);

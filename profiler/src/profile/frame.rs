@@ -155,7 +155,9 @@ impl Frame {
     /// What outputs call this frame's functions, outermost first. There is at least one.
     pub fn names(&self) -> impl Iterator<Item = Cow<'_, str>> {
         let placeholder = self.symbols.is_empty().then(|| match &self.place {
-            Place::File { module, offset } => Cow::Owned(format!("[{}+{:#x}]", module.file_name(), self.function_start.unwrap_or(*offset))),
+            Place::File { module, offset } => {
+                Cow::Owned(format!("[{}+{:#x}]", module.file_name(), self.function_start.unwrap_or(*offset)))
+            }
             _ => Cow::Borrowed(Self::UNKNOWN),
         });
         let names = self.symbols.iter().map(|symbol| Cow::Borrowed(&*symbol.name)).chain(placeholder);

@@ -111,11 +111,13 @@ fn frame() -> impl Strategy<Value = Frame> {
     });
     let kind = sample::select(vec!["python", "java", "generated"]).prop_map(|kind| Place::of_plain_kind(kind).unwrap());
     let place = prop_oneof![file, Just(Place::Kernel), Just(Place::Elsewhere), kind];
-    (place, collection::vec(symbol, 0..3), any::<bool>(), option::of(0..9u64)).prop_map(|(place, symbols, is_runtime, start)| Frame {
-        function_start: start.filter(|_| symbols.is_empty() && matches!(place, Place::File { .. })),
-        is_runtime: is_runtime && !matches!(place, Place::Managed(_)),
-        ..Frame::new(place, symbols)
-    })
+    (place, collection::vec(symbol, 0..3), any::<bool>(), option::of(0..9u64)).prop_map(
+        |(place, symbols, is_runtime, start)| Frame {
+            function_start: start.filter(|_| symbols.is_empty() && matches!(place, Place::File { .. })),
+            is_runtime: is_runtime && !matches!(place, Place::Managed(_)),
+            ..Frame::new(place, symbols)
+        },
+    )
 }
 
 /// A profile whose totals add up.

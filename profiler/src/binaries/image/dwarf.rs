@@ -53,7 +53,8 @@ pub struct Dwarf {
 /// Those that only describe variables or macros are large, and are not inflated.
 fn section(file: &Part, id: SectionId, name: Option<&str>) -> Result<Reader> {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    let name = name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes));
+    let name =
+        name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes));
     Ok(Reader::new(Contents(name.map_or(Ok(Default::default()), |name| file.inflated(name))?), LittleEndian))
 }
 
@@ -68,7 +69,11 @@ impl Dwarf {
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
         let empty = section(file, SectionId::DebugInfo, None)?;
         let package = package.map(|package| DwarfPackage::load(|id| section(package, id, id.dwo_name()), empty));
-        Ok(Self { context: Context::from_dwarf(dwarf)?, package: package.transpose()?, split_files: RefCell::default() })
+        Ok(Self {
+            context: Context::from_dwarf(dwarf)?,
+            package: package.transpose()?,
+            split_files: RefCell::default(),
+        })
     }
 
     /// The file that has to be [added](Self::add_split_file) before `address` can be named.
@@ -122,7 +127,8 @@ impl Dwarf {
             (Some(listed), _) => listed.to_owned(),
             (None, described) => described?,
         };
-        let inlined = frames.iter().rev().filter_map(|frame| Some(symbol(name_of(frame)?, frame))).take(DEEPEST_INLINING);
+        let inlined =
+            frames.iter().rev().filter_map(|frame| Some(symbol(name_of(frame)?, frame))).take(DEEPEST_INLINING);
         Some([symbol(name, &outermost)].into_iter().chain(inlined).collect())
     }
 }

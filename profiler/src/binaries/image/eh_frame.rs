@@ -16,7 +16,9 @@ pub fn function_starts(binary: &Part) -> Vec<u64> {
     let read = || {
         let section = binary.headers.section(".eh_frame_hdr")?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(section.addresses.start);
-        let header = EhFrameHdr::new(section.of(binary.bytes()), LittleEndian).parse(&bases, binary.headers.word_bytes()).ok()?;
+        let header = EhFrameHdr::new(section.of(binary.bytes()), LittleEndian)
+            .parse(&bases, binary.headers.word_bytes())
+            .ok()?;
         let table = header.table()?;
         let mut entries = table.iter(&bases);
         Some(std::iter::from_fn(|| entries.next().ok()??.0.direct().ok()).take(MOST_FUNCTIONS).collect())

@@ -83,9 +83,11 @@ impl Image {
         let [binary, debug, shared, package] = files.map(|file| file.as_ref().map(Part::map).transpose());
         let (binary, debug, shared, package) = (binary?.ok_or("the file was not sent")?, debug?, shared?, package?);
         let described = debug.clone().unwrap_or_else(|| binary.clone());
-        let embedded = binary.images().filter(|&(start, _)| start > 0).map(|(start, part)| (start, part, OnceCell::new()));
+        let embedded =
+            binary.images().filter(|&(start, _)| start > 0).map(|(start, part)| (start, part, OnceCell::new()));
         let embedded = embedded.collect();
-        let mut image = Self { embedded, ..Self::new([Some(binary), debug].into_iter().flatten().collect(), plan.vdso) };
+        let mut image =
+            Self { embedded, ..Self::new([Some(binary), debug].into_iter().flatten().collect(), plan.vdso) };
         // Go's own tables say all that its DWARF does, at a fraction of the cost.
         if plan.dwarf && image.go.is_none() {
             let dwarf = Dwarf::open(&described, shared.as_ref(), package.as_ref());
@@ -161,9 +163,14 @@ impl Image {
         }
         let functions = self.functions.get_or_init(|| unwind::functions(&self.parts[0], self.parts.get(1)));
         let before = &functions[..functions.partition_point(|function| function.start <= address)];
-        let Some(function) = before.last().filter(|function| address < function.end) else { return named(alone, vec![]) };
+        let Some(function) = before.last().filter(|function| address < function.end) else {
+            return named(alone, vec![]);
+        };
         let unnamed = function.start.max(addresses.start)..function.end.min(addresses.end);
-        Named { names: Names { symbols: vec![], function_start: self.layout.offset(unnamed.start) }, range: around(unnamed) }
+        Named {
+            names: Names { symbols: vec![], function_start: self.layout.offset(unnamed.start) },
+            range: around(unnamed),
+        }
     }
 
     /// The sites at which to probe a function, each with its file offset, or why there are none.

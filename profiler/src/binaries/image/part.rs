@@ -42,7 +42,8 @@ impl Part {
         let len = size_of_file(file).map_err(|error| format!("fstat: {error}"))? as usize;
         // SAFETY: a container can change the file under us. That is why only the confined worker maps files: it
         // holds nothing to corrupt, and is replaced when it dies.
-        let bytes = unsafe { memmap2::MmapOptions::new().len(len).map(file) }.map_err(|error| format!("mmap: {error}"))?;
+        let bytes =
+            unsafe { memmap2::MmapOptions::new().len(len).map(file) }.map_err(|error| format!("mmap: {error}"))?;
         Ok(Self::new(bytes))
     }
 
@@ -59,8 +60,10 @@ impl Part {
             let mut pages = (next..self.bytes.len().min(LARGEST_ARCHIVE)).step_by(PAGE);
             let start = pages.find(|&start| self.bytes[start..].starts_with(&elf::ELFMAG))?;
             let image = if start == 0 { self.clone() } else { Self::new(self.bytes.slice(start..)) };
-            let segments = image.headers.segments.iter().map(|segment| segment.offset.saturating_add(segment.file_size));
-            let len = segments.chain(image.headers.sections.iter().map(|section| section.offsets.end)).fold(1, u64::max);
+            let segments =
+                image.headers.segments.iter().map(|segment| segment.offset.saturating_add(segment.file_size));
+            let len =
+                segments.chain(image.headers.sections.iter().map(|section| section.offsets.end)).fold(1, u64::max);
             next = start + len.min(LARGEST_ARCHIVE as u64).next_multiple_of(PAGE as u64) as usize;
             Some((start as u64, image))
         };
@@ -73,10 +76,13 @@ impl Part {
             return Ok(Bytes::new());
         }
         let file = object::File::parse(self.bytes())?;
-        Ok(match file.section_by_name(name).map(|section| section.uncompressed_data()).transpose()?.unwrap_or_default() {
-            Cow::Borrowed(bytes) => self.bytes.slice_ref(bytes),
-            Cow::Owned(bytes) => bytes.into(),
-        })
+        Ok(
+            match file.section_by_name(name).map(|section| section.uncompressed_data()).transpose()?.unwrap_or_default()
+            {
+                Cow::Borrowed(bytes) => self.bytes.slice_ref(bytes),
+                Cow::Owned(bytes) => bytes.into(),
+            },
+        )
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -121,7 +121,14 @@ impl Running {
         Ok(Self { child: Confined::start(SUBCOMMAND)?, loaded: HashSet::new() })
     }
 
-    fn exchange(&self, id: u64, sources: Option<Sources>, question: Question, attached: Option<&File>, limit: Duration) -> io::Result<Reply> {
+    fn exchange(
+        &self,
+        id: u64,
+        sources: Option<Sources>,
+        question: Question,
+        attached: Option<&File>,
+        limit: Duration,
+    ) -> io::Result<Reply> {
         let (plan, files) = sources.map(|sources| (sources.plan, sources.files)).unzip();
         let files = files.unwrap_or_default();
         let load = plan.map(|plan| Load { plan, present: files.each_ref().map(Option::is_some) });

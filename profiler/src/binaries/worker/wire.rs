@@ -41,7 +41,10 @@ pub enum Question {
     /// Of these file offsets, in rising order.
     Names(Vec<u64>),
     /// Gives the worker the file of split DWARF that it has asked for. If that was found, it is attached last.
-    SplitFile { id: u64, is_attached: bool },
+    SplitFile {
+        id: u64,
+        is_attached: bool,
+    },
     Function(String),
     Forget,
 }

@@ -83,7 +83,10 @@ fn names_a_saved_profile_from_a_debug_file_alone() {
         let place = Place::File { module: folder.binary("app").module.clone(), offset: folder.offset("hidden") };
         let unnamed = Frame::new(place, vec![]);
         let named = Frame {
-            symbols: Symbolizer::default().name_file(&folder.binary("full"), &[folder.offset("hidden")]).remove(0).symbols,
+            symbols: Symbolizer::default()
+                .name_file(&folder.binary("full"), &[folder.offset("hidden")])
+                .remove(0)
+                .symbols,
             ..unnamed.clone()
         };
         let mut profile = Profile::default();

@@ -41,7 +41,9 @@ impl Snapshot {
                 self.machine.registers.iter_mut().zip(words).for_each(|(register, word)| *register = word);
                 self.machine.origin = start.min(origin::GUESS);
             }
-            unfinished::MAPPINGS => self.mappings = <[CodeRange]>::ref_from_bytes(words.as_bytes()).unwrap_or_default().into(),
+            unfinished::MAPPINGS => {
+                self.mappings = <[CodeRange]>::ref_from_bytes(words.as_bytes()).unwrap_or_default().into()
+            }
             _ => self.stack.push((start, words)),
         }
     }
@@ -64,7 +66,8 @@ impl Snapshot {
         while step == Step::Caller && frames.len() < USER_FRAMES {
             let mut at = machine.tracked(ARCH);
             let Some(frame) = self.frame_at(at.instruction()) else { break };
-            let entry = if frame.kind() == FrameKind::NATIVE { table_of(frame.object).map(|it| it.entry(frame)) } else { None };
+            let entry =
+                if frame.kind() == FrameKind::NATIVE { table_of(frame.object).map(|it| it.entry(frame)) } else { None };
             let mut words = entry.unwrap_or_default().iter().map(|word| word.load(Relaxed));
             // Generated code may be a runtime's, whose frames cannot be had from the stack alone.
             let rule = words.next().map_or(Rule::LOST, Rule::from_word);
@@ -74,14 +77,18 @@ impl Snapshot {
                 let mut operations = words.zip(&mut budget).map(|(word, _)| Operation::from_word(word));
                 step = operations.find_map(|operation| machine.execute(ARCH, operation, read)).unwrap_or(Step::Lost);
             } else {
-                step = if is_32_bit && rule == Rule::GUESS { unwind::guess_32_bit(&mut at, read) } else { rule.step(ARCH, &mut at, read) };
+                step = if is_32_bit && rule == Rule::GUESS {
+                    unwind::guess_32_bit(&mut at, read)
+                } else {
+                    rule.step(ARCH, &mut at, read)
+                };
                 machine.set_tracked(ARCH, &at);
             }
             match step {
                 Step::Planted if rule == Rule::ROOT_OF_FIBER => {
- frames.push(exact);
- step = Step::Root;
- }
+                    frames.push(exact);
+                    step = Step::Root;
+                }
                 Step::Planted => {}
                 Step::Caller if machine.origin == origin::INTERRUPT => frames.push(exact),
                 _ => frames.push(frame),

@@ -48,7 +48,8 @@ impl TablesInUse<'_> {
     pub fn of(&self, file: ObjectId) -> Option<TableInUse<'_>> {
         let entry = self.store.entries.get(&file).filter(|entry| !entry.is_runtime)?;
         let Run { arena, start, len } = entry.run?;
-        let (rows, entries) = self.arenas[arena as usize].words()[start as usize..][..len as usize].split_at(entry.rows as usize);
+        let (rows, entries) =
+            self.arenas[arena as usize].words()[start as usize..][..len as usize].split_at(entry.rows as usize);
         Some(TableInUse { rows, entries })
     }
 }
@@ -88,7 +89,8 @@ impl Store {
         binary.into_iter().for_each(|binary| self.layouts.meet_file(id, binary));
         let (run, rows) = built.as_ref().unwrap_or(&None).map_or((None, 0), |(run, rows)| (Some(run), rows));
         let is_runtime = was_runtime || self.layouts.has_file(id);
-        self.entries.insert(id, Entry { run, rows, is_runtime, binary: binary.map(Arc::downgrade).unwrap_or_default() });
+        self.entries
+            .insert(id, Entry { run, rows, is_runtime, binary: binary.map(Arc::downgrade).unwrap_or_default() });
         if run.is_none() {
             self.arenas.do_without(id)?;
         }

@@ -48,7 +48,8 @@ impl Table {
             })?;
             // What follows its code may be that of another format.
             let segments = image.headers.segments.iter().filter(|segment| segment.executable);
-            let end = segments.filter_map(|segment| start.checked_add(segment.offset)?.checked_add(segment.file_size)).max();
+            let end =
+                segments.filter_map(|segment| start.checked_add(segment.offset)?.checked_add(segment.file_size)).max();
             end.map_or(Ok(()), |end| builder.push(end, &[Rule::GUESS.word()]))?;
         }
         Ok(builder.finish())

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, Operation, RegisterRule,
-    UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, Operation,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 use profiler_common::unwind::program::{CFA, REGISTERS, RETURN, TEMPORARY, ZERO, opcode};
 use profiler_common::unwind::{Arch, Register, Rule, origin};
@@ -143,7 +143,9 @@ impl<'a, S: UnwindSection<Bytes<'a>>> Dialect<'_, S> {
             match self.register(*column) {
                 Some(register) if register == self.arch.fp() => fp = Some(rule),
                 Some(register) if register == self.arch.sp() => sp = Some(rule),
-                Some(register) if register != self.arch.pc() => recipe.optionally(|it| self.restore(it, register, rule)),
+                Some(register) if register != self.arch.pc() => {
+                    recipe.optionally(|it| self.restore(it, register, rule))
+                }
                 _ => {}
             }
         }
@@ -173,7 +175,12 @@ impl<'a, S: UnwindSection<Bytes<'a>>> Dialect<'_, S> {
     }
 
     /// Adds the operations that work out `expression`, which starts with `stack`.
-    fn evaluate(&self, recipe: &mut Recipe, expression: UnwindExpression<usize>, mut stack: Vec<Value>) -> Option<Value> {
+    fn evaluate(
+        &self,
+        recipe: &mut Recipe,
+        expression: UnwindExpression<usize>,
+        mut stack: Vec<Value>,
+    ) -> Option<Value> {
         let encoding = gimli::Encoding { address_size: self.word_bytes, format: gimli::Format::Dwarf32, version: 4 };
         let mut operations = expression.get(self.section).ok()?.operations(encoding);
         let mut temporaries = TEMPORARY..REGISTERS as Register;
@@ -183,7 +190,9 @@ impl<'a, S: UnwindSection<Bytes<'a>>> Dialect<'_, S> {
                 Operation::RegisterOffset { register, offset, .. } => (self.register(register)?, offset),
                 Operation::UnsignedConstant { value } => (ZERO, value as i64),
                 Operation::SignedConstant { value } => (ZERO, value),
-                Operation::PlusConstant { value } => stack.pop().map(|(base, sum)| (base, sum.wrapping_add(value as i64)))?,
+                Operation::PlusConstant { value } => {
+                    stack.pop().map(|(base, sum)| (base, sum.wrapping_add(value as i64)))?
+                }
                 Operation::Pick { index } => *stack.iter().nth_back(index.into())?,
                 Operation::Nop => continue,
                 Operation::Drop => {

@@ -34,7 +34,8 @@ pub fn add(rows: &mut Rows) -> Result<()> {
     let arch = rows.recipe.arch;
     let code_of = |Range { start, end }: &Range<u64>| binary.at(*start)?.get(..(end - start).min(MOST_BYTES) as usize);
     let systemstack = tables.functions(binary).find(|it| it.name == b"runtime.systemstack" && it.writes_sp);
-    let current = systemstack.and_then(|it| offset_of_current(&machine_code::instructions(arch, code_of(&it.addresses)?, 0)));
+    let current =
+        systemstack.and_then(|it| offset_of_current(&machine_code::instructions(arch, code_of(&it.addresses)?, 0)));
     let mut signal_returns = Vec::new();
     for function in tables.functions(binary) {
         let start = function.addresses.start;
@@ -46,7 +47,9 @@ pub fn add(rows: &mut Rows) -> Result<()> {
             b"runtime.goexit" | b"runtime.mstart" | b"runtime.rt0_go" => rows.add(start, |it| it.only(Rule::ROOT))?,
             b"runtime.sigreturn" | b"runtime.sigreturn__sigaction" => signal_returns.push(start),
             // It is called from C, and saves C's registers in a frame that is not laid out as Go's are.
-            name if function.writes_sp || name == b"crosscall2" => add_assembly(rows, &tables, &function, code(), current)?,
+            name if function.writes_sp || name == b"crosscall2" => {
+                add_assembly(rows, &tables, &function, code(), current)?
+            }
             name => {
                 rows.add(start, |recipe| recipe.only(Rule::LOST))?;
                 for (address, size) in tables.frame_sizes(binary, &function) {
@@ -134,7 +137,13 @@ fn leave_cgo_call(recipe: &mut Recipe, after: &[Decoded], size: i64) -> Option<u
     leave(recipe, TEMPORARY, size)
 }
 
-fn add_assembly(rows: &mut Rows, tables: &Tables, function: &Function, code: &[u8], current: Option<i64>) -> Result<()> {
+fn add_assembly(
+    rows: &mut Rows,
+    tables: &Tables,
+    function: &Function,
+    code: &[u8],
+    current: Option<i64>,
+) -> Result<()> {
     let (arch, start) = (rows.recipe.arch, function.addresses.start);
     let mut findings = vec![(start, Finding::Unsure)];
     let alone = Code { arch, ranges: &[(start, code)], entries: &[start], root: 0 };
@@ -160,10 +169,16 @@ fn add_assembly(rows: &mut Rows, tables: &Tables, function: &Function, code: &[u
             b"runtime.asmcgocall" if is_first_call => {
                 rows.add(address, |recipe| recipe.entry(|it| leave_cgo_call(it, &instructions[index..], size)))
             }
-            b"runtime.asmcgocall" | b"runtime.systemstack" if !is_usable => rows.add(address, |recipe| recipe.entry(resume)),
-            b"runtime.morestack" => rows.add(address, |recipe| recipe.entry(|it| leave_morestack(it, &instructions, current))),
+            b"runtime.asmcgocall" | b"runtime.systemstack" if !is_usable => {
+                rows.add(address, |recipe| recipe.entry(resume))
+            }
+            b"runtime.morestack" => {
+                rows.add(address, |recipe| recipe.entry(|it| leave_morestack(it, &instructions, current)))
+            }
             // The scheduler has left one goroutine for good, or is on its way into the next. A new thread has no caller either.
-            b"runtime.mcall" | b"runtime.gogo" | b"gogo" | b"runtime.clone" => rows.add(address, |it| it.only(Rule::ROOT)),
+            b"runtime.mcall" | b"runtime.gogo" | b"gogo" | b"runtime.clone" => {
+                rows.add(address, |it| it.only(Rule::ROOT))
+            }
             _ => rows.add_finding(address, finding),
         }?;
     }

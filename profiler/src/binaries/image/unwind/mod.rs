@@ -93,7 +93,8 @@ impl<'a, 'sink> Rows<'a, 'sink> {
     fn add_function(&mut self, function: Range<u64>) -> Result<bool> {
         ensure!(self.functions.len() < MOST_FUNCTIONS, "it has over {MOST_FUNCTIONS} functions");
         // The code that a signal handler returns to is described from one byte earlier.
-        let is_new = !function.is_empty() && self.is_bare(function.start + u64::from(function.end - function.start > 1));
+        let is_new =
+            !function.is_empty() && self.is_bare(function.start + u64::from(function.end - function.start > 1));
         self.functions.extend(is_new.then_some(function));
         Ok(is_new)
     }
@@ -114,7 +115,9 @@ impl<'a, 'sink> Rows<'a, 'sink> {
     /// Some linkers do not describe the stubs through which a binary calls other libraries.
     fn add_stubs(&mut self) -> Result<()> {
         for name in STUBS {
-            let Some(stubs) = self.binary.headers.section(name).map(|section| section.addresses.clone()) else { continue };
+            let Some(stubs) = self.binary.headers.section(name).map(|section| section.addresses.clone()) else {
+                continue;
+            };
             if !self.add_function(stubs.clone())? {
                 continue;
             }

@@ -21,7 +21,8 @@ impl Recipe {
         let Some(origin) = write(self) else { return self.only(Rule::LOST) };
         self.push(opcode::END, ZERO, ZERO, (ZERO, origin as i64));
         let short = self.short_rule().filter(|_| origin == origin::TABLE);
-        self.words[0] = short.unwrap_or_else(|| Rule::only(if self.replays() { how::REPLAY } else { how::PROGRAM })).word();
+        self.words[0] =
+            short.unwrap_or_else(|| Rule::only(if self.replays() { how::REPLAY } else { how::PROGRAM })).word();
         &self.words
     }
 
@@ -103,7 +104,8 @@ impl Recipe {
             let is_first = rule.how == how::LOST;
             match (opcode, target, left, right) {
                 (opcode::ADD, CFA, base, ZERO) if is_first && (base == arch.sp() || base == arch.fp()) => {
-                    (rule.how, rule.offset) = (if base == arch.sp() { how::SP } else { how::FP }, constant.try_into().ok()?);
+                    (rule.how, rule.offset) =
+                        (if base == arch.sp() { how::SP } else { how::FP }, constant.try_into().ok()?);
                 }
                 _ if is_first => return None,
                 (opcode::LOAD, RETURN, CFA, ZERO) => rule.ra_below = below()?,

@@ -26,7 +26,13 @@ impl Thread {
             let is_link = state.link_registers >> register & 1 != 0;
             let is_fp = register == arch.fp() && state.intact >> FP & 1 != 0;
             let rubbish = u64::from(register + 1) << 24;
-            let value = if is_link { CALLER.pc } else if is_fp { CALLER.fp } else { rubbish };
+            let value = if is_link {
+                CALLER.pc
+            } else if is_fp {
+                CALLER.fp
+            } else {
+                rubbish
+            };
             *machine.register(register) = state.pointer(arch, register).map_or(value, place);
         }
         // GCC does not say when it has popped the frame pointer. The slot still holds it.
@@ -41,7 +47,8 @@ impl Thread {
 
     /// The stack pointer, the address and the frame pointer that an entry gives the caller.
     fn caller(&self, arch: Arch, entry: &[u64]) -> Option<[u64; 3]> {
-        let (mut machine, read) = (self.machine.clone(), |address| Some(self.memory.get(&address).copied().unwrap_or(1)));
+        let (mut machine, read) =
+            (self.machine.clone(), |address| Some(self.memory.get(&address).copied().unwrap_or(1)));
         let step = entry[1..].iter().find_map(|&word| machine.execute(arch, Operation::from_word(word), read))?;
         let Registers { sp, pc, fp, .. } = machine.tracked(arch);
         (step == Step::Caller).then_some([sp, pc, fp])
@@ -62,7 +69,9 @@ fn judge(arch: Arch, compilers: &[u64], finding: Finding) -> Verdict {
         Finding::Frame(state) if state.is_root() => Rule::from_word(compilers[0]).how == how::ROOT,
         Finding::Frame(state) if state.is_usable() => {
             let thread = Thread::new(arch, &state);
-            let Some(ours) = thread.caller(arch, recipe.entry(|recipe| state.write(recipe))) else { return Verdict::NoRule };
+            let Some(ours) = thread.caller(arch, recipe.entry(|recipe| state.write(recipe))) else {
+                return Verdict::NoRule;
+            };
             thread.caller(arch, compilers) == Some(ours)
         }
         Finding::SignalReturn => compilers.len() > 16,
@@ -86,7 +95,8 @@ fn compare(path: &str) -> bool {
     let (text, functions) = (binary.headers.section(".text").unwrap(), rows.functions);
 
     let exported = binary.symbols(elf::SHT_DYNSYM).filter(|symbol| symbol.kind == elf::STT_FUNC);
-    let (entries, ranges) = (Vec::from_iter(exported.map(|it| it.address)), [(text.addresses.start, text.of(binary.bytes()))]);
+    let (entries, ranges) =
+        (Vec::from_iter(exported.map(|it| it.address)), [(text.addresses.start, text.of(binary.bytes()))]);
     let code = Code { arch, ranges: &ranges, entries: &entries, root: binary.headers.entry };
     code.derive(&mut |address, finding| Ok(_ = derived.insert(address, finding))).unwrap();
 
@@ -99,7 +109,8 @@ fn compare(path: &str) -> bool {
             if instruction.flow == Flow::Filler || instruction.flow == Flow::Nop && !falls_through {
                 continue;
             }
-            falls_through = !matches!(instruction.flow, Flow::Jump(_) | Flow::IndirectJump | Flow::Return(_) | Flow::Trap);
+            falls_through =
+                !matches!(instruction.flow, Flow::Jump(_) | Flow::IndirectJump | Flow::Return(_) | Flow::Trap);
             let verdict = judge(arch, &at(&compilers, instruction.address)[..], *at(&derived, instruction.address));
             counts[verdict as usize] += 1;
             if verdict != Verdict::Same {
@@ -109,8 +120,11 @@ fn compare(path: &str) -> bool {
     }
     let all: u32 = counts.iter().sum();
     let [same, none, wrong] = counts.map(|count| 100.0 * f64::from(count) / f64::from(all));
-    println!("{path}: of {all} instructions {same:.3}% have the same rule, {none:.3}% none, and {wrong:.3}% a wrong one");
-    let mut misses = Vec::from_iter(misses.into_iter().map(|((verdict, _), (address, count))| (verdict, count, address)));
+    println!(
+        "{path}: of {all} instructions {same:.3}% have the same rule, {none:.3}% none, and {wrong:.3}% a wrong one"
+    );
+    let mut misses =
+        Vec::from_iter(misses.into_iter().map(|((verdict, _), (address, count))| (verdict, count, address)));
     misses.sort_unstable_by(|a, b| b.cmp(a));
     for worst in misses.chunk_by(|a, b| a.0 == b.0) {
         let places = worst.iter().take(8).map(|(_, count, address)| format!("{count} from {address:x}"));

@@ -45,7 +45,9 @@ impl<'a> Decoder<'a> for Arm64<'a> {
             Some(Opcode::Bcc(code) | Opcode::BCcc(code)) => Flow::Branch(target?, (code < 2).then_some(code == 0)),
             Some(Opcode::CBZ | Opcode::CBNZ | Opcode::TBZ | Opcode::TBNZ) => Flow::Branch(target?, None),
             Some(Opcode::BL) => Flow::Call(Callee::At(target?)),
-            Some(Opcode::BLR | Opcode::BLRAA | Opcode::BLRAAZ | Opcode::BLRAB | Opcode::BLRABZ) => Flow::Call(Callee::Unknown),
+            Some(Opcode::BLR | Opcode::BLRAA | Opcode::BLRAAZ | Opcode::BLRAB | Opcode::BLRABZ) => {
+                Flow::Call(Callee::Unknown)
+            }
             Some(Opcode::BR | Opcode::BRAA | Opcode::BRAAZ | Opcode::BRAB | Opcode::BRABZ) => Flow::IndirectJump,
             Some(Opcode::RET) => Flow::Return(whole(operands[0])?),
             Some(Opcode::RETAA | Opcode::RETAB) => Flow::Return(Arch::Arm64.lr()),
@@ -80,7 +82,8 @@ fn general(operand: Operand) -> Option<Register> {
 }
 
 fn whole(operand: Operand) -> Option<Register> {
-    general(operand).filter(|_| matches!(operand, Operand::Register(SizeCode::X, _) | Operand::RegisterOrSP(SizeCode::X, _)))
+    general(operand)
+        .filter(|_| matches!(operand, Operand::Register(SizeCode::X, _) | Operand::RegisterOrSP(SizeCode::X, _)))
 }
 
 /// The one effect of an instruction that may help to build a frame without touching memory.
@@ -98,11 +101,16 @@ fn arithmetic(instruction: &a64::Instruction) -> Option<Effect> {
         (Opcode::ADD | Opcode::SUB, _, Operand::ImmShift(amount, shift)) => {
             Effect::Add { to: whole(first)?, from: whole(second)?, amount: sign * (i64::from(amount) << shift) }
         }
-        (Opcode::ADD | Opcode::SUB, ..) => {
-            Effect::AddRegister { to: whole(first)?, from: whole(second)?, other: other.filter(|&it| it != SP)?, factor: sign }
-        }
+        (Opcode::ADD | Opcode::SUB, ..) => Effect::AddRegister {
+            to: whole(first)?,
+            from: whole(second)?,
+            other: other.filter(|&it| it != SP)?,
+            factor: sign,
+        },
         // As a second operand of these, number 31 is the zero register.
-        (Opcode::ORR, Operand::Register(_, 31), _) if other == Some(SP) => Effect::Constant { to: whole(first)?, value: 0 },
+        (Opcode::ORR, Operand::Register(_, 31), _) if other == Some(SP) => {
+            Effect::Constant { to: whole(first)?, value: 0 }
+        }
         (Opcode::ORR, Operand::Register(_, 31), _) => Effect::Add { to: whole(first)?, from: other?, amount: 0 },
         (Opcode::MOVZ, Operand::ImmShift(value, shift), _) => {
             Effect::Constant { to: general(first)?, value: i64::from(value) << shift }
@@ -125,7 +133,8 @@ fn transfers(instruction: &a64::Instruction, apply: &mut impl FnMut(Effect)) {
         Operand::RegPostIndexReg(base, _) => Some((base as Register, 0, 0, None)),
         _ => None,
     });
-    let move_base = |base, amount: i32| (amount != 0).then_some(Effect::Add { to: base, from: base, amount: amount.into() });
+    let move_base =
+        |base, amount: i32| (amount != 0).then_some(Effect::Add { to: base, from: base, amount: amount.into() });
     address.and_then(|(base, _, before, _)| move_base(base, before)).into_iter().for_each(&mut *apply);
     let written = match instruction.opcode {
         STP | STNP | STR | STUR | STLR | STRB | STRH | STURB | STURH | STLRB | STLRH | STLUR | STLURB | STLURH => 0..0,
@@ -137,7 +146,8 @@ fn transfers(instruction: &a64::Instruction, apply: &mut impl FnMut(Effect)) {
         SWP(_) | LDADD(_) | LDCLR(_) | LDEOR(_) | LDSET(_) | LDSMAX(_) | LDSMIN(_) | LDUMAX(_) | LDUMIN(_) => 1..2,
         _ => 0..1,
     };
-    let (is_load, is_store) = (matches!(instruction.opcode, LDP | LDR | LDUR), matches!(instruction.opcode, STP | STR | STUR));
+    let (is_load, is_store) =
+        (matches!(instruction.opcode, LDP | LDR | LDUR), matches!(instruction.opcode, STP | STR | STUR));
     // A pair may be loaded over its own base, which the other half still needs.
     let is_base_first = address.is_some_and(|(base, ..)| general(operands[0]) == Some(base));
     for index in if is_base_first { [1, 0] } else { [0, 1] } {
@@ -149,6 +159,7 @@ fn transfers(instruction: &a64::Instruction, apply: &mut impl FnMut(Effect)) {
             _ => {}
         }
     }
-    let after = address.and_then(|(base, .., after)| after.map_or(Some(Effect::Clobber(base)), |it| move_base(base, it)));
+    let after =
+        address.and_then(|(base, .., after)| after.map_or(Some(Effect::Clobber(base)), |it| move_base(base, it)));
     after.into_iter().for_each(apply);
 }

@@ -179,7 +179,11 @@ impl<'a> Blocks<'a> {
                 flags |= flag::SIGNAL_RETURN;
             }
             if flags != 0 {
-                self.mark(sweep, address, flags | if matches!(flow, Flow::Trap | Flow::Filler) { flag::TRAP } else { 0 });
+                self.mark(
+                    sweep,
+                    address,
+                    flags | if matches!(flow, Flow::Trap | Flow::Filler) { flag::TRAP } else { 0 },
+                );
             }
             instruction.takes_address.into_iter().for_each(|taken| self.mark(sweep, taken, flag::TAKEN));
             if let Flow::Jump(target) | Flow::Branch(target, _) = flow {
@@ -214,12 +218,14 @@ impl<'a> Blocks<'a> {
         self.all = marks.chunk_by(|a, b| a >> 32 == b >> 32).map(block).collect();
         drop(marks);
 
-        let entries: Vec<u32> = self.all.iter().filter(|block| block.is(flag::ENTRY)).map(|block| block.start).collect();
+        let entries: Vec<u32> =
+            self.all.iter().filter(|block| block.is(flag::ENTRY)).map(|block| block.start).collect();
         // Both lists are in the order of the code, so the next answer lies near the last.
         let (mut function, mut near) = (0, 0);
         for (from, to) in jumps {
             function += entries[function..].iter().take_while(|&&entry| entry <= from).count();
-            let is_far = function > 0 && to < entries[function - 1] || entries.get(function).is_some_and(|&next| next <= to);
+            let is_far =
+                function > 0 && to < entries[function - 1] || entries.get(function).is_some_and(|&next| next <= to);
             if is_far && let Some(target) = self.find(self.base + u64::from(to), near) {
                 (self.all[target].flags, near) = (self.all[target].flags | flag::FAR_TARGET, target);
             }

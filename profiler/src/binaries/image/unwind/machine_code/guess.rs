@@ -39,17 +39,22 @@ impl Surroundings {
                 self.switch = Some(before);
             }
             // A deeper stack in the same frame has the arguments of one call on it.
-            let is_deeper = |body: State| body.saved == before.saved && body.sp.zip(before.sp).and_then(|(a, b)| a.above(b)) > Some(0);
+            let is_deeper = |body: State| {
+                body.saved == before.saved && body.sp.zip(before.sp).and_then(|(a, b)| a.above(b)) > Some(0)
+            };
             if !before.is_frameless(D::ARCH) && !self.body.is_some_and(is_deeper) {
                 self.body = Some(State { pointers: [None; 3], ..before });
             }
         }
         // Traps fill only the gaps between functions.
-        if block.is(flag::ENTRY | flag::GUESSED_ENTRY | flag::OUTSIDE) || block.is(flag::PADDING) && block.is(flag::TRAP) {
+        if block.is(flag::ENTRY | flag::GUESSED_ENTRY | flag::OUTSIDE)
+            || block.is(flag::PADDING) && block.is(flag::TRAP)
+        {
             *self = Self::default();
         } else if block.is(flag::FAR_TARGET) && block.is(flag::DETACHED | flag::AFTER_NORETURN) {
             let is_foreign = |own: State| self.body.is_none_or(|body| (own.sp, own.saved) != (body.sp, body.saved));
-            self.is_among_cold_parts |= search.state(block.state).is_none_or(|own| !own.is_frameless(D::ARCH) && is_foreign(own));
+            self.is_among_cold_parts |=
+                search.state(block.state).is_none_or(|own| !own.is_frameless(D::ARCH) && is_foreign(own));
         }
     }
 }
@@ -67,7 +72,9 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 }
                 let is_start = block.is(flag::DETACHED | flag::AFTER_NORETURN) || block.before != UNREACHED;
                 if round == Round::Orphans && is_start && block.is(flag::FAR_TARGET) {
-                    self.attempt(index, State::entry(D::ARCH), |it| it.is_confirmed && !it.is_odd && !it.loses_register);
+                    self.attempt(index, State::entry(D::ARCH), |it| {
+                        it.is_confirmed && !it.is_odd && !it.loses_register
+                    });
                     self.note_entry(index, &around);
                 } else if is_start || round == Round::Last {
                     self.guess(index, &around, is_start && (round == Round::Last || !block.is(flag::TARGET)));
@@ -88,7 +95,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let (entry, block) = (State::entry(D::ARCH), self.blocks.all[index]);
         let is_after_padding = index > 0 && self.blocks.all[index - 1].is(flag::PADDING);
         let first = index - usize::from(is_after_padding);
-        let after_call = self.state(self.blocks.all[first].before).filter(|_| self.blocks.all[first].is(flag::AFTER_CALL));
+        let after_call =
+            self.state(self.blocks.all[first].before).filter(|_| self.blocks.all[first].is(flag::AFTER_CALL));
         let returned = after_call.filter(|_| !self.blocks.all[first].is(flag::AFTER_NORETURN));
 
         let begins_function = |it: Evidence| match it.is_odd {
@@ -100,26 +108,35 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             return self.note_entry(index, around);
         }
         // If it has run into known code with another depth of stack, the difference tells its own.
-        let by_difference = self.clash.filter(|(met, known)| returned.is_none() && met.sp != known.sp).and_then(|(met, known)| {
-            Some(State { sp: known.sp?.plus(entry.sp?.above(met.sp?)?), pointers: [None; 3], ..known })
-        });
+        let by_difference =
+            self.clash.filter(|(met, known)| returned.is_none() && met.sp != known.sp).and_then(|(met, known)| {
+                Some(State { sp: known.sp?.plus(entry.sp?.above(met.sp?)?), pointers: [None; 3], ..known })
+            });
         let candidates = [returned, around.switch, around.body, after_call, by_difference].into_iter().flatten();
         let mut fits = Vec::new();
         for state in candidates.filter(|state| state.is_usable() && *state != entry).collect::<IndexSet<_>>() {
             // The padding after a call is run if that returns.
-            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| it.is_confirmed && !it.loses_register);
+            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| {
+                it.is_confirmed && !it.loses_register
+            });
             if self.is_reached(index) {
                 return;
             }
-            fits.extend(evidence.filter(|it| !it.is_odd && !it.loses_register && Some(state) != by_difference).map(|_| state));
+            fits.extend(
+                evidence.filter(|it| !it.is_odd && !it.loses_register && Some(state) != by_difference).map(|_| state),
+            );
         }
         // With neither a call nor a return, it is a trap or ends in an indirect jump. Then only its place tells.
-        let is_case = around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || block.is(flag::TRAP);
-        let is_aligned = self.blocks.address(index).is_multiple_of(16) || D::ARCH == Arch::Arm64;
-        let may_be_entry = as_entry.is_some_and(|it| !it.is_odd) && !is_case && (is_aligned || fits.is_empty());
+        let is_case =
+            around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || as_entry.is_some_and(|it| it.traps);
+        let is_aligned = self.blocks.address(index).is_multiple_of(16);
+        let may_be_entry = as_entry.is_some_and(|it| !it.is_odd)
+            && !is_case
+            && (is_aligned || D::ARCH == Arch::Arm64 || fits.is_empty());
         let may_be_inside = !around.is_among_cold_parts && !block.is(flag::FAR_TARGET);
-        // Hand-written functions often break the rules of compiled code, but nothing else is left for them to be.
-        let has_no_other_way = as_entry.is_some() && around.body.is_none() && may_be_inside && is_aligned;
+        // Hand-written x86 often calls with its stack unaligned, and nothing else is left for it to be.
+        let has_no_other_way =
+            D::ARCH == Arch::X86_64 && as_entry.is_some() && around.body.is_none() && may_be_inside && is_aligned;
         match fits.iter().find(|&&state| Some(state) == around.body).or(fits.first()) {
             _ if !may_assume => {}
             _ if may_be_entry => self.assume_entry(index, around),
@@ -139,7 +156,10 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let block = self.blocks.all[index];
         let is_aligned = self.blocks.address(index).is_multiple_of(16);
         let may_be_case = around.switch.is_some_and(|switch| switch.is_frameless(D::ARCH)) && !is_aligned;
-        if self.is_reached(index) && !may_be_case && (block.is(flag::FAR_TARGET) || !block.is(flag::TARGET) || is_aligned) {
+        if self.is_reached(index)
+            && !may_be_case
+            && (block.is(flag::FAR_TARGET) || !block.is(flag::TARGET) || is_aligned)
+        {
             self.blocks.all[index].flags |= flag::GUESSED_ENTRY;
         }
     }

@@ -41,14 +41,38 @@ pub struct Instruction {
 /// What an instruction does to a whole general register. A call and a return have none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Effect {
-    Add { to: Register, from: Register, amount: i64 },
+    Add {
+        to: Register,
+        from: Register,
+        amount: i64,
+    },
     /// `to` becomes `from` plus `factor` times `other`.
-    AddRegister { to: Register, from: Register, other: Register, factor: i64 },
-    Constant { to: Register, value: i64 },
+    AddRegister {
+        to: Register,
+        from: Register,
+        other: Register,
+        factor: i64,
+    },
+    Constant {
+        to: Register,
+        value: i64,
+    },
     /// It sets 16 bits of the register, from bit `shift` on.
-    Insert { to: Register, value: u16, shift: u8 },
-    Load { to: Register, base: Register, offset: i64 },
-    Store { from: Register, base: Register, offset: i64 },
+    Insert {
+        to: Register,
+        value: u16,
+        shift: u8,
+    },
+    Load {
+        to: Register,
+        base: Register,
+        offset: i64,
+    },
+    Store {
+        from: Register,
+        base: Register,
+        offset: i64,
+    },
     Compare(Register, Register),
     /// It is written in some other way.
     Clobber(Register),

@@ -106,7 +106,12 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             }
             // A library for fibers plants the address of a label. The last byte of a jump is never that of an instruction.
             let ends_in_ret = D::ARCH == Arch::X86_64 && self.blocks.code(index)[(end - start - 1) as usize] == 0xc3;
-            if next.is(flag::TAKEN) && next.is(flag::DETACHED) && end - start > 1 && !ends_in_ret && !block.is(flag::PADDING) {
+            if next.is(flag::TAKEN)
+                && next.is(flag::DETACHED)
+                && end - start > 1
+                && !ends_in_ret
+                && !block.is(flag::PADDING)
+            {
                 report(end - 1, Finding::NoCall)?;
             }
         }
@@ -135,7 +140,9 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
 /// Whether `code` begins with the system call that returns from a signal handler.
 pub fn is_signal_return(arch: Arch, code: &[u8]) -> bool {
     match arch {
-        Arch::X86_64 => code.starts_with(b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05") || code.starts_with(b"\xb8\x0f\0\0\0\x0f\x05"),
+        Arch::X86_64 => {
+            code.starts_with(b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05") || code.starts_with(b"\xb8\x0f\0\0\0\x0f\x05")
+        }
         Arch::Arm64 => code.starts_with(b"\x68\x11\x80\xd2\x01\0\0\xd4"),
     }
 }

@@ -26,6 +26,7 @@ pub struct Evidence {
     pub is_odd: bool,
     /// It has led out of the function with a preserved register that was not restored.
     pub loses_register: bool,
+    pub traps: bool,
 }
 
 /// The code after a call.
@@ -165,7 +166,11 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             self.decoder.effects(|effect| self.tracker.apply(effect));
             // A jump may lead into the middle of an instruction, as past a `lock` prefix.
             address += instruction.len;
-            next += self.blocks.all[next..].iter().zip(next..).take_while(|&(_, it)| self.blocks.address(it) < address).count();
+            next += self.blocks.all[next..]
+                .iter()
+                .zip(next..)
+                .take_while(|&(_, it)| self.blocks.address(it) < address)
+                .count();
             let is_last = self.blocks.all.get(next).map(|_| self.blocks.address(next) == address)?;
             let state = &self.tracker.state;
             if state.sp.and_then(|sp| sp.above(Address::CFA)) > Some(0) {
@@ -176,7 +181,10 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             match instruction.flow {
                 Flow::Next | Flow::Nop if !is_last => {}
                 Flow::Next | Flow::Nop => return self.go_to(Some(next), false, number),
-                Flow::Filler | Flow::Trap => return Some(()),
+                Flow::Filler | Flow::Trap => {
+                    self.evidence.traps = true;
+                    return Some(());
+                }
                 Flow::Jump(target) => return self.go_to(self.blocks.find(target, index), false, number),
                 Flow::Branch(target, if_equal) => {
                     self.go_to(self.blocks.find(target, index), if_equal == Some(true), number)?;
@@ -193,7 +201,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 }
                 Flow::IndirectJump => {
                     (state.is_usable() || !state.knows_stack_pointer()).then_some(())?;
-                    self.evidence.uses_frame |= state.sp.zip(State::entry(D::ARCH).sp).and_then(|(sp, entry)| entry.above(sp)) > Some(0);
+                    self.evidence.uses_frame |=
+                        state.sp.zip(State::entry(D::ARCH).sp).and_then(|(sp, entry)| entry.above(sp)) > Some(0);
                     return self.precede(next, is_last, number);
                 }
                 Flow::Call(_) | Flow::SystemCall => return self.call(instruction.flow, next, is_last, number),
@@ -227,7 +236,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             || beyond.is(flag::FAR_TARGET) && beyond.state == UNREACHED
             || after.is(flag::PADDING) && !beyond.is(flag::TARGET);
         if is_adjacent && !is_doubtful {
-            self.continuations[usize::from(beyond.is(flag::TARGET))].push(Continuation { block: next, is_after_proper_call });
+            self.continuations[usize::from(beyond.is(flag::TARGET))]
+                .push(Continuation { block: next, is_after_proper_call });
         }
         Some(())
     }

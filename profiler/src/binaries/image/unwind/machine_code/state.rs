@@ -105,7 +105,9 @@ impl State {
     /// Whether the function has nothing on the stack, so that it may return or jump to another.
     pub fn is_frameless(&self, arch: Arch) -> bool {
         let entry = Self::entry(arch);
-        self.sp == entry.sp && self.link_slot == entry.link_slot && self.link_registers & entry.link_registers == entry.link_registers
+        self.sp == entry.sp
+            && self.link_slot == entry.link_slot
+            && self.link_registers & entry.link_registers == entry.link_registers
     }
 
     /// The set of preserved registers whose value for the caller is known to be somewhere.
@@ -133,7 +135,9 @@ impl State {
 
     /// The way that depends on least. A frame record holds even if a callee takes its arguments off the stack.
     fn anchor(&self, arch: Arch) -> Option<Anchor> {
-        let direct = |register, address: Option<Address>| Some(Anchor::Register(register, address.filter(|it| it.is_from_cfa())?));
+        let direct = |register, address: Option<Address>| {
+            Some(Anchor::Register(register, address.filter(|it| it.is_from_cfa())?))
+        };
         let spilled = || {
             let (slot, value) = self.spill?;
             self.reach(arch, slot).map(|_| Anchor::Slot(slot, value))
@@ -160,12 +164,16 @@ impl State {
         };
         match self.anchor(arch)? {
             Anchor::Register(register, address) => recipe.add(CFA, register, -address.offset())?,
-            Anchor::Slot(slot, address) => load(recipe, CFA, slot).and_then(|()| recipe.add(CFA, CFA, -address.offset()))?,
+            Anchor::Slot(slot, address) => {
+                load(recipe, CFA, slot).and_then(|()| recipe.add(CFA, CFA, -address.offset()))?
+            }
         }
         match self.link_slot {
             Some(slot) => load(recipe, RETURN, slot)?,
             // A call overwrites the link register, which is the highest.
-            None if self.link_registers != 0 => recipe.add(RETURN, self.link_registers.trailing_zeros() as Register, 0)?,
+            None if self.link_registers != 0 => {
+                recipe.add(RETURN, self.link_registers.trailing_zeros() as Register, 0)?
+            }
             None => return None,
         }
         for (&register, slot) in preserved(arch).iter().zip(self.saved).skip(FP + 1) {

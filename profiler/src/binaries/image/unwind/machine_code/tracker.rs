@@ -63,10 +63,15 @@ impl Tracker {
             Effect::Constant { to, value: 0 } if to == self.arch.fp() && self.may_be_new_thread() => self.become_root(),
             Effect::Constant { to, value } => self.write_constant(to, Some(value)),
             Effect::Insert { to, value, shift } => {
-                self.write_constant(to, self.constant(to).map(|old| old & !(0xffff << shift) | i64::from(value) << shift));
+                self.write_constant(
+                    to,
+                    self.constant(to).map(|old| old & !(0xffff << shift) | i64::from(value) << shift),
+                );
             }
             Effect::Load { to, base, offset } => self.load(to, self.slot(base, offset)),
-            Effect::Store { from, base, offset } => self.slot(base, offset).into_iter().for_each(|it| self.store(from, it)),
+            Effect::Store { from, base, offset } => {
+                self.slot(base, offset).into_iter().for_each(|it| self.store(from, it))
+            }
             Effect::Compare(left, right) if left == self.arch.sp() => self.compared = Some(right),
             Effect::Compare(left, right) => self.compared = (right == self.arch.sp()).then_some(left),
             Effect::Clobber(register) => self.write(register, None),
@@ -133,7 +138,8 @@ impl Tracker {
             return;
         };
         // A slot that was already below the stack pointer is in the red zone, and stays.
-        let is_freed = |slot: &mut Address| new.above(*slot) > Some(0) && old.and_then(|old| old.above(*slot)) <= Some(0);
+        let is_freed =
+            |slot: &mut Address| new.above(*slot) > Some(0) && old.and_then(|old| old.above(*slot)) <= Some(0);
         state.link_slot.take_if(is_freed);
         state.saved.iter_mut().for_each(|slot| _ = slot.take_if(is_freed));
         if new.is_from_cfa() && !old.is_some_and(Address::is_from_cfa) {
@@ -171,11 +177,15 @@ impl Tracker {
         self.has_changed |= state.spill.take_if(|(place, _)| *place == slot).is_some();
         if is_link && state.link_slot.is_none() {
             state.link_slot = Some(slot);
-        } else if let Some(index) = index.filter(|&index| state.intact >> index & 1 != 0 && state.saved[index].is_none()) {
+        } else if let Some(index) =
+            index.filter(|&index| state.intact >> index & 1 != 0 && state.saved[index].is_none())
+        {
             state.saved[index] = Some(slot);
             // Where the others are overwritten matters little, and tracking that would take more passes over each loop.
             state.intact &= !(u16::from(index != FP) << index);
-        } else if let Some(value) = value.filter(|value| value.is_from_cfa() && !slot.is_from_cfa() && state.spill.is_none()) {
+        } else if let Some(value) =
+            value.filter(|value| value.is_from_cfa() && !slot.is_from_cfa() && state.spill.is_none())
+        {
             state.spill = Some((slot, value));
         } else {
             return;
@@ -196,7 +206,8 @@ impl Tracker {
     pub fn return_from_call(&mut self) {
         if self.state.is_anchored_in_frame() {
             let is_preserved = |register: Register| self.indices[usize::from(register)].is_some();
-            self.state.pointers = self.state.pointers.map(|pointer| pointer.filter(|&(register, _)| is_preserved(register)));
+            self.state.pointers =
+                self.state.pointers.map(|pointer| pointer.filter(|&(register, _)| is_preserved(register)));
         }
         let state = &mut self.state;
         state.link_registers &= if state.link_slot.is_some() { 0 } else { !(1 << self.arch.lr()) };
@@ -226,7 +237,8 @@ impl Tracker {
             let slots = state.saved.iter().chain([&state.link_slot]).flatten();
             let locals = sp.offset()..slots.map(|slot| slot.offset()).min().unwrap_or(0);
             let is_kept = |&(register, address): &(Register, Address)| {
-                !locals.contains(&address.offset()) || address.offset() - sp.offset() <= 128 && self.index(register).is_some()
+                !locals.contains(&address.offset())
+                    || address.offset() - sp.offset() <= 128 && self.index(register).is_some()
             };
             state.pointers = state.pointers.map(|pointer| pointer.filter(is_kept));
         }

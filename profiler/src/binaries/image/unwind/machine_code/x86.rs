@@ -1,7 +1,8 @@
 //! Decoding x86-64, with iced.
 
 use iced_x86::{
-    Code, ConditionCode, DecoderOptions, FlowControl, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, OpKind,
+    Code, ConditionCode, DecoderOptions, FlowControl, InstructionInfoFactory, InstructionInfoOptions, Mnemonic,
+    OpAccess, OpKind,
 };
 use profiler_common::unwind::{Arch, Register};
 
@@ -84,10 +85,15 @@ fn flow(instruction: &iced_x86::Instruction) -> Option<Flow> {
         (FlowControl::UnconditionalBranch, _, Some(target)) => Flow::Jump(target),
         (FlowControl::ConditionalBranch | FlowControl::XbeginXabortXend, _, Some(target)) => {
             let code = instruction.condition_code();
-            Flow::Branch(target, matches!(code, ConditionCode::e | ConditionCode::ne).then_some(code == ConditionCode::e))
+            Flow::Branch(
+                target,
+                matches!(code, ConditionCode::e | ConditionCode::ne).then_some(code == ConditionCode::e),
+            )
         }
         // A jump through a fixed slot is a tail call, like any other to an address outside the code.
-        (FlowControl::IndirectBranch, ..) if instruction.is_ip_rel_memory_operand() => Flow::Jump(instruction.ip_rel_memory_address()),
+        (FlowControl::IndirectBranch, ..) if instruction.is_ip_rel_memory_operand() => {
+            Flow::Jump(instruction.ip_rel_memory_address())
+        }
         (FlowControl::IndirectBranch, ..) if instruction.is_jmp_near_indirect() => Flow::IndirectJump,
         _ => return None,
     })
@@ -95,7 +101,8 @@ fn flow(instruction: &iced_x86::Instruction) -> Option<Flow> {
 
 /// Applies all effects of an instruction that may build or take down a frame. Gives `None`, and applies none, for any other.
 fn exact_effects(instruction: &iced_x86::Instruction, apply: &mut impl FnMut(Effect)) -> Option<()> {
-    let register = |operand| word(instruction.op_register(operand)).filter(|_| instruction.op_kind(operand) == OpKind::Register);
+    let register =
+        |operand| word(instruction.op_register(operand)).filter(|_| instruction.op_kind(operand) == OpKind::Register);
     let memory = || {
         let is_plain = instruction.memory_index() == iced_x86::Register::None && !instruction.has_segment_prefix();
         Some((word(instruction.memory_base()).filter(|_| is_plain)?, instruction.memory_displacement64() as i64))
@@ -105,7 +112,10 @@ fn exact_effects(instruction: &iced_x86::Instruction, apply: &mut impl FnMut(Eff
     match instruction.code() {
         _ if instruction.mnemonic() == Mnemonic::Push || instruction.code() == Code::Pushfq => {
             apply(move_stack(instruction.stack_pointer_increment().into()));
-            register(0).filter(|&from| from != SP).into_iter().for_each(|from| apply(Effect::Store { from, base: SP, offset: 0 }));
+            register(0)
+                .filter(|&from| from != SP)
+                .into_iter()
+                .for_each(|from| apply(Effect::Store { from, base: SP, offset: 0 }));
         }
         Code::Pop_r64 | Code::Pop_rm64 | Code::Popfq => {
             register(0).into_iter().for_each(|to| apply(Effect::Load { to, base: SP, offset: 0 }));
@@ -120,10 +130,14 @@ fn exact_effects(instruction: &iced_x86::Instruction, apply: &mut impl FnMut(Eff
         Code::Call_rel32_64 | Code::Call_rm64 | Code::Retnq | Code::Retnq_imm16 | Code::INVALID => {}
         Code::Mov_rm64_r64 | Code::Mov_r64_rm64 => apply(match (register(0), register(1)) {
             (Some(to), Some(from)) => Effect::Add { to, from, amount: 0 },
-            (Some(to), None) => memory().map_or(Effect::Clobber(to), |(base, offset)| Effect::Load { to, base, offset }),
+            (Some(to), None) => {
+                memory().map_or(Effect::Clobber(to), |(base, offset)| Effect::Load { to, base, offset })
+            }
             (None, from) => memory().zip(from).map(|((base, offset), from)| Effect::Store { from, base, offset })?,
         }),
-        Code::Lea_r64_m => apply(memory().zip(register(0)).map(|((from, amount), to)| Effect::Add { to, from, amount })?),
+        Code::Lea_r64_m => {
+            apply(memory().zip(register(0)).map(|((from, amount), to)| Effect::Add { to, from, amount })?)
+        }
         Code::Add_rm64_imm8 | Code::Add_rm64_imm32 | Code::Add_RAX_imm32 => {
             apply(register(0).map(|to| Effect::Add { to, from: to, amount: immediate() })?);
         }
