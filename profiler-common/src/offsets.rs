@@ -57,6 +57,7 @@ offsets! {
     mm_changes = "mm_struct.mm_lock_seq" | "",
     mm_code = "mm_struct.start_code",
     mm_code_end = "mm_struct.end_code",
+    mm_code_pages = "mm_struct.exec_vm",
     mm_stack = "mm_struct.start_stack",
     vma_start = "vm_area_struct.vm_start",
     vma_end = "vm_area_struct.vm_end",

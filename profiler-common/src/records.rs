@@ -40,9 +40,9 @@ pub mod kind {
 
 /// The parts that are sent for an unfinished walk, in their order.
 pub mod unfinished {
-    /// The registers at its start, as in `struct pt_regs`. The window's start is their origin.
+    /// The registers at its start, as in `struct pt_regs`. The window's start is their origin, and its top the scratch slot.
     pub const REGISTERS: u32 = 0;
-    /// [`super::CodeRange`]s.
+    /// [`super::CodeRange`]s, after as many others as the window's start says. Without any, the last ones of that slot hold.
     pub const MAPPINGS: u32 = 1;
     /// Some of the stack.
     pub const STACK: u32 = 2;

@@ -245,7 +245,7 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
     }
     mappings.added = FileMapping { start: mappings.member(offset!(vma_start)), end: mappings.member(offset!(vma_end)) };
     let is_files = mappings.code_file() != 0 && mappings.member(offset!(vma_flags)) & VM_HUGETLB == 0;
-    if !is_files && find_original(mappings) == 0 {
+    if !is_files && !find_original(mappings) {
         return u64::MAX;
     }
     let index = mappings.found % RECENT as u64;
@@ -260,16 +260,13 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
 }
 
 /// Some programs replace a stretch of their code with a copy on huge pages. If the mapping that is being added is such a copy,
-/// this copies a neighbour that still has the file. Gives 0 if the mappings have changed meanwhile.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn find_original(mappings: *mut Mappings) -> u64 {
-    // SAFETY: it is part of a map value, or null.
-    let Some(mappings) = (unsafe { mappings.as_mut() }) else { return 0 };
+/// this copies a neighbour that still has the file. Gives false if the mappings have changed meanwhile.
+#[inline(always)]
+fn find_original(mappings: &mut Mappings) -> bool {
     let (FileMapping { start, end }, mm) = (mappings.added, Task::current().memory());
     let is_in_program = start < mm.get(offset!(mm_code_end)) && mm.get::<u64>(offset!(mm_code)) < end;
     if !is_in_program && (start | end) % HUGE_PAGE != 0 {
-        return 1;
+        return true;
     }
     // The two neighbours lie in their file as they do in memory, unless the copy is a whole segment. The program's own code
     // may also lack one of them.
@@ -288,7 +285,7 @@ extern "C" fn find_original(mappings: *mut Mappings) -> u64 {
     }
     let is_found = mappings.find(original);
     mappings.last_address = mappings.added.end.wrapping_sub(1);
-    is_found.into()
+    is_found
 }
 
 /// Puts the mapping that is being added at `index` in `recent`, and gives its object's id.

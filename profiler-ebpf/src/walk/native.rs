@@ -25,7 +25,8 @@ pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
     let sp = scratch.registers.sp;
     // Only a program with its stack below 4 GiB can be a 32-bit one.
     if rule.how >= how::PROGRAM || ARCH == Arch::X86_64 && rule.how == how::GUESS && sp >> 32 == 0 {
-        return take_unusual_step(scratch, window, rule.word());
+        let step = take_unusual_step(scratch, window, rule.word());
+        return if step == Step::Caller as u64 { GO_ON } else { end_walk(scratch, window, step) };
     }
     match rule.step(ARCH, &mut scratch.registers, |address| window.read(address)) {
         Step::Caller => {}
@@ -48,12 +49,12 @@ pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
     GO_ON
 }
 
-/// Like [`step`], for a rule that cannot take the step by itself.
+/// Like [`step`], for a rule that cannot take the step by itself. Gives a [`Step`], and pushes the frame if it has a caller.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn take_unusual_step(scratch: *mut Scratch, window: *mut Window, rule: u64) -> u64 {
     // SAFETY: each is a map value or null.
-    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return STOP };
+    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return Step::Lost as u64 };
     let (sp, pc, address) = (scratch.registers.sp, scratch.registers.pc, scratch.registers.instruction());
     let step = match Rule::from_word(rule).how {
         how::GUESS => guess_on_low_stack(scratch, window),
@@ -64,14 +65,14 @@ extern "C" fn take_unusual_step(scratch: *mut Scratch, window: *mut Window, rule
         how => programs::step(scratch, window, how == how::REPLAY),
     };
     if step != Step::Caller as u64 {
-        return end_walk(scratch, window, step);
+        return step;
     }
     // A signal handler returns to the very start of the code that resumes the thread.
     let frame = scratch.mapping.frame_at(if scratch.registers.origin == origin::INTERRUPT { pc } else { address });
     if !scratch.turns.hold_if_anchored(frame, sp, scratch.registers.sp) {
         scratch.push(frame);
     }
-    GO_ON
+    step
 }
 
 /// Gives a [`Step`].

@@ -21,7 +21,9 @@ const MOST_PAGES: u32 = 32;
 /// A function may keep this much below the stack pointer.
 const RED_ZONE: u64 = 128;
 /// Mappings of any kind, and the gaps between them.
-const MOST_RANGES: u32 = 1024;
+const MOST_RANGES: u32 = 4096;
+/// A program with hundreds of libraries takes long to list. The list holds for this long, if the amount of code stays the same.
+const RANGES_HOLD_NS: u64 = 100_000_000;
 const RANGES_PER_RECORD: u64 = (WINDOW_BYTES / size_of::<CodeRange>()) as u64;
 /// A copy takes some tens of microseconds. This keeps a source that takes stacks very often from spending its time here.
 const LEAST_PAUSE_NS: u64 = 150_000;
@@ -35,8 +37,10 @@ pub struct Unfinished {
     /// The addresses that are left to do.
     next: u64,
     end: u64,
-    /// How many are in the window.
+    /// How many mappings have been listed, when, and a hash of the process and its amount of code then.
     ranges: u64,
+    listed_ns: u64,
+    listed: u64,
 }
 
 #[unsafe(no_mangle)]
@@ -55,15 +59,13 @@ pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) ->
     if let Some(registers) = window.0.words.first_chunk_mut::<SAVED_WORDS>() {
         sys::copy(registers, &machine.registers);
     }
-    (window.0.start, window.0.len) = (machine.origin, 8 * SAVED_WORDS as u64);
+    (window.0.start, window.0.stack_top, window.0.len) = (machine.origin, scratch.slot, 8 * SAVED_WORDS as u64);
     if send_window(window, scratch.unfinished.id, unfinished::REGISTERS) == 0 {
         return 0;
     }
-    (scratch.unfinished.next, scratch.unfinished.ranges) = (1, 0);
-    Ranges { scratch, window }.repeat(MOST_RANGES);
-    window.0.len = scratch.unfinished.ranges * size_of::<CodeRange>() as u64;
-    send_window(window, scratch.unfinished.id, unfinished::MAPPINGS);
-
+    if list_code(scratch, window, now) == 0 {
+        return 0;
+    }
     let sp = scratch.programs.machine.tracked(crate::kernel::arch::ARCH).sp;
     let Some(stack) = scratch.mappings.range_at(sp) else { return 0 };
     // Above the first thread's frames are its arguments and its environment.
@@ -72,6 +74,26 @@ pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) ->
     scratch.unfinished.end = if (sp..stack.end).contains(&first_frame) { first_frame } else { stack.end };
     Pages { scratch, window }.repeat(MOST_PAGES);
     0
+}
+
+/// Sends the executable mappings, unless userspace has them. Says whether it has them now.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn list_code(scratch: *mut Scratch, window: *mut Window, now: u64) -> u64 {
+    // SAFETY: each is a map value or null.
+    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return 0 };
+    let key = hash::mix(scratch.mappings.process.id().0, Task::current().memory().get(offset!(mm_code_pages)));
+    let unfinished = &mut scratch.unfinished;
+    if unfinished.listed != key || now.wrapping_sub(unfinished.listed_ns) > RANGES_HOLD_NS {
+        (unfinished.listed, unfinished.listed_ns, unfinished.next, unfinished.ranges) = (0, now, 1, 0);
+        (window.0.start, window.0.len) = (0, 0);
+        Ranges { scratch, window }.repeat(MOST_RANGES);
+        if send_window(window, scratch.unfinished.id, unfinished::MAPPINGS) == 0 {
+            return 0;
+        }
+        scratch.unfinished.listed = key;
+    }
+    1
 }
 
 /// Sends what the window holds as one `part` of the stack `id`, unless too much is waiting. Says whether it did.
@@ -86,14 +108,10 @@ extern "C" fn send_window(window: *mut Window, id: u64, part: u32) -> u64 {
     window.0.header = Header { kind: kind::UNFINISHED, detail: part, id };
     let len = sys::opaque(window.0.len).min(PAGE);
     let start = core::mem::offset_of!(profiler_common::tables::Window, words) as u64;
-    if !ring::send(&raw const window.0.header, start + len, part == unfinished::REGISTERS) {
-        return 0;
-    }
-    sys::add(&mut control.unfinished_bytes, len);
-    1
+    ring::send(&raw const window.0.header, start + len, part == unfinished::REGISTERS).into()
 }
 
-/// Gathers the executable mappings in the window.
+/// Gathers the executable mappings in the window, and sends that whenever it is full.
 struct Ranges<'a> {
     scratch: &'a mut Scratch,
     window: &'a mut Window,
@@ -109,9 +127,16 @@ impl Loop for Ranges<'_> {
             let room = unsafe { &mut *self.window.0.words.as_mut_ptr().cast::<CodeRange>().add(at as usize) };
             sys::assign(room, &mapping.range());
             unfinished.ranges += 1;
+            self.window.0.len += size_of::<CodeRange>() as u64;
+        }
+        if self.window.0.len == PAGE {
+            if send_window(self.window, unfinished.id, unfinished::MAPPINGS) == 0 {
+                return false;
+            }
+            (self.window.0.start, self.window.0.len) = (unfinished.ranges, 0);
         }
         unfinished.next = mappings.next_address();
-        unfinished.next > 1 && unfinished.ranges < RANGES_PER_RECORD
+        unfinished.next > 1
     }
 }
 

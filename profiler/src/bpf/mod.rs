@@ -36,7 +36,7 @@ pub use known::{Known, KnownSet};
 pub use loader::OPTIONAL;
 pub use needs::{Needs, Program};
 pub use object::Object;
-pub use record::{Record, VDSO};
+pub use record::{Record, SnapshotPart, VDSO};
 pub(crate) use shared::word;
 pub use shared::{Plain, Shared};
 pub use slots::Slots;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::records::{CgroupName, FileMapping, Header, kind};
+use profiler_common::records::{CgroupName, CodeRange, FileMapping, Header, kind, unfinished};
 use profiler_common::runtimes::FrameKind;
 use zerocopy::FromBytes;
 
@@ -47,9 +47,7 @@ pub enum Record {
     /// One of the parts that are needed to finish the walk of the stack `id`.
     Unfinished {
         id: u64,
-        part: u32,
-        start: u64,
-        words: Box<[u64]>,
+        part: SnapshotPart,
     },
     LayoutWanted {
         pid: u32,
@@ -69,6 +67,14 @@ pub enum Record {
         pid: u32,
         change: u64,
     },
+}
+
+/// See `profiler_common::records::unfinished`.
+#[derive(Debug, PartialEq)]
+pub enum SnapshotPart {
+    Registers { origin: u64, slot: u64, words: Box<[u64]> },
+    Mappings { is_first: bool, ranges: Box<[CodeRange]> },
+    Stack { address: u64, words: Box<[u64]> },
 }
 
 impl Record {
@@ -96,8 +102,17 @@ impl Record {
                 description: body.into(),
             },
             kind::UNFINISHED => {
-                let [start, _len, _stack_top, words @ ..] = slice(body)? else { return None };
-                Self::Unfinished { id, part: detail, start: *start, words: words.into() }
+                let ([start, _len, top], rest) = <[u64; 3]>::read_from_prefix(body).ok()?;
+                let part = match detail {
+                    unfinished::REGISTERS => {
+                        SnapshotPart::Registers { origin: start, slot: top, words: slice(rest)?.into() }
+                    }
+                    unfinished::MAPPINGS => {
+                        SnapshotPart::Mappings { is_first: start == 0, ranges: slice(rest)?.into() }
+                    }
+                    _ => SnapshotPart::Stack { address: start, words: slice(rest)?.into() },
+                };
+                Self::Unfinished { id, part }
             }
             kind::LAYOUT_WANTED => {
                 Self::LayoutWanted { pid: detail, file: ObjectId(id), bias: u64::read_from_bytes(body).ok()? }

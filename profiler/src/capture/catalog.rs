@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use foldhash::HashMap;
-use indexmap::IndexMap;
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::records::{PATH_BYTES, stack};
 use profiler_common::runtimes::FrameKind;
 
 use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
-use super::unfinished::{Outcome, Unfinished};
+use super::unfinished::{Outcome, Snapshots};
 use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
 use crate::runtimes::native::Store;
 use crate::runtimes::{self, Description, Loaded};
@@ -25,8 +24,6 @@ const CGROUP_BYTES: usize = 16 << 20;
 /// New stacks that make a drain due, since only a drain lets them be forgotten.
 const STACK_BYTES_PER_DRAIN: usize = STACK_BYTES / 16;
 
-/// Snapshots that may be on their way at once. Each CPU sends one at a time.
-const MOST_SNAPSHOTS: usize = 256;
 /// What a stack is taken to need once its walk has been finished.
 const FINISHED_BYTES: usize = 1024;
 
@@ -58,8 +55,17 @@ pub struct Catalog {
     cgroups: Known<Arc<str>>,
     /// The names so far of cgroups whose root has not arrived, last first.
     partial: HashMap<u64, Vec<(u64, String)>>,
-    /// By id: the snapshots whose stacks have not arrived, the latest last.
-    snapshots: IndexMap<u64, Unfinished>,
+    snapshots: Snapshots,
+}
+
+/// The entry for a file or for generated code. A stack can come before its file, if the ring had no room for that.
+fn code_entry(known: &mut Known<Arc<Code>>, files: Option<&Files>, id: ObjectId) -> Arc<Code> {
+    let vdso = files.filter(|_| id == ObjectId::VDSO).map(|files| files.vdso.clone());
+    vdso.or_else(|| known.get(id.0).cloned()).unwrap_or_else(|| {
+        let code = Arc::<Code>::default();
+        known.insert(id.0, code.clone(), PATH_BYTES / 2);
+        code
+    })
 }
 
 impl Catalog {
@@ -84,32 +90,24 @@ impl Catalog {
             objects,
             cgroups,
             partial: HashMap::default(),
-            snapshots: IndexMap::new(),
+            snapshots: Snapshots::new(kernel.control.clone()),
         })
     }
 
     /// Takes in what the ring holds, and says whether a drain is wanted soon. Each change to a process goes to `changed`.
     pub fn receive(&mut self, kernel: &mut Kernel, mut changed: impl FnMut(u32, u64)) -> bool {
-        let (mut wants_drain, mut unfinished, control) = (false, Vec::new(), kernel.control.clone());
+        let (mut wants_drain, mut unfinished) = (false, Vec::new());
         // A ring that fills as fast as it is read must not keep the caller here.
         for record in kernel.records().take(1 << 20) {
             match record {
                 Record::UserStack { id, frames, flags } => {
-                    let snapshot =
-                        self.snapshots.shift_remove(&id).map(|snapshot| self.with_stack(snapshot, &frames, flags));
-                    self.add_user_stack(id, frames, flags, snapshot.as_ref().map(|it| it.outcome.clone()));
-                    unfinished.extend(snapshot);
+                    let walk = self
+                        .snapshots
+                        .take(id, &frames, flags, |id| code_entry(&mut self.code, self.files.as_ref(), id));
+                    self.add_user_stack(id, frames, flags, walk.as_ref().map(|walk| walk.outcome.clone()));
+                    unfinished.extend(walk);
                 }
-                Record::Unfinished { id, part, start, words } => {
-                    self.snapshots
-                        .entry(id)
-                        .or_insert_with(|| Unfinished::new(control.clone()))
-                        .add(part, start, words);
-                    // The ring had no room for the stack of one that is this old.
-                    if self.snapshots.len() > MOST_SNAPSHOTS {
-                        self.snapshots.shift_remove_index(0);
-                    }
-                }
+                Record::Unfinished { id, part } => self.snapshots.add(id, part),
                 Record::KernelStack { id, addresses, flags } => {
                     // A caller's address is moved back into its call instruction.
                     let leaves = if flags & stack::SKID == 0 { 1 } else { 2 };
@@ -140,13 +138,6 @@ impl Catalog {
             files.finish(unfinished);
         }
         wants_drain || self.undrained_bytes > STACK_BYTES_PER_DRAIN
-    }
-
-    fn with_stack(&mut self, mut unfinished: Unfinished, frames: &[Frame], flags: u32) -> Unfinished {
-        let objects: Vec<_> = unfinished.snapshot.mappings.iter().map(|mapping| mapping.first.object).collect();
-        unfinished.code = objects.into_iter().map(|object| (object, self.code(object))).collect();
-        (unfinished.frames, unfinished.flags) = (frames.into(), flags);
-        unfinished
     }
 
     fn add_object(&mut self, id: ObjectId, kind: FrameKind, pid: u32, description: Box<[u8]>) {
@@ -204,14 +195,8 @@ impl Catalog {
         self.objects.get(id.0).cloned()
     }
 
-    /// A stack can come before its file, if the ring had no room for that.
     fn code(&mut self, id: ObjectId) -> Arc<Code> {
-        let vdso = self.files.as_ref().filter(|_| id == ObjectId::VDSO).map(|files| files.vdso.clone());
-        vdso.or_else(|| self.code.get(id.0).cloned()).unwrap_or_else(|| {
-            let code = Arc::<Code>::default();
-            self.code.insert(id.0, code.clone(), PATH_BYTES / 2);
-            code
-        })
+        code_entry(&mut self.code, self.files.as_ref(), id)
     }
 
     fn meet(&mut self, id: ObjectId, pid: u32, addresses: Option<std::ops::Range<u64>>) {
@@ -262,6 +247,7 @@ impl Catalog {
         if kernel.config.span_stacks != 0 {
             kernel.held_stacks(|id| _ = self.stacks.get(id))?;
         }
+        self.snapshots.sweep();
         self.stacks.sweep_chains(|half| Arc::strong_count(half) > 1);
         self.code.sweep(|code| Arc::strong_count(code) > 1);
         self.objects.sweep(|object| Arc::strong_count(object) > 1);

@@ -4,7 +4,6 @@
 //! has a confined child build their tables. Neither can hold up a drain, whatever file system a container uses.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
@@ -15,6 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 use profiler_common::frame::ObjectId;
 
+use super::builder;
 use super::kept::Ticket;
 use super::opener::Opener;
 use super::unfinished::Unfinished;
@@ -58,10 +58,17 @@ pub enum Job {
     Layout(u32, Loaded),
     /// Gets ready for a program of this machine.
     Program(PathBuf),
-    /// Finishes the walks that are gathered here, once all earlier files have their tables.
+    /// Finishes the walks that are gathered here, once all earlier files are open.
     Finish(Batch),
-    /// Drops the sender once all earlier files are open, or also have their tables.
-    Wait { done: Sender<()>, tables: bool },
+    /// Drops the sender once all earlier jobs have come so far.
+    Wait { done: Sender<()>, until: Until },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Until {
+    FilesAreOpen,
+    WalksAreFinished,
+    TablesAreBuilt,
 }
 
 pub(super) enum Build {
@@ -70,7 +77,7 @@ pub(super) enum Build {
     /// A process, with the library of a runtime that needs a layout for each process, if it has one.
     Process(u32, Option<Loaded>),
     Finish(Batch),
-    Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
+    Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>, Until),
 }
 
 /// Unfinished walks that share one place in the queues, so that they leave room for files. More can be added until they are taken.
@@ -93,7 +100,7 @@ impl Files {
         let vdso = Arc::<Code>::default();
         let opener = Opener::new(identifier, known, runtimes, builds, note.clone());
         let own_vdso = vdso.clone();
-        spawn("unwind-tables", move || build_tables(store, &build_queue, &note))?;
+        spawn("unwind-tables", move || builder::run(store, &build_queue, note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
         Ok(Self { jobs, batch: RefCell::default(), notes, vdso })
     }
@@ -113,19 +120,10 @@ impl Files {
         }
     }
 
-    /// Done once the files of the jobs so far are open.
-    pub fn opened(&self) -> Pending {
-        self.after_jobs(false)
-    }
-
-    /// Done once they also have their tables.
-    pub fn tables_built(&self) -> Pending {
-        self.after_jobs(true)
-    }
-
-    fn after_jobs(&self, tables: bool) -> Pending {
+    /// Done once all jobs up to now have come so far.
+    pub fn after_jobs(&self, until: Until) -> Pending {
         let (done, signal) = mpsc::channel();
-        Pending(self.submit(Job::Wait { done, tables }).then_some(signal))
+        Pending(self.submit(Job::Wait { done, until }).then_some(signal))
     }
 }
 
@@ -136,51 +134,5 @@ impl Pending {
     /// Says whether the work was done in time.
     pub fn wait(self, most: Duration) -> bool {
         self.0.is_some_and(|signal| signal.recv_timeout(most) != Err(RecvTimeoutError::Timeout))
-    }
-}
-
-/// The index of the build to do next. A process's generated code has no names until the process has its layout. So that
-/// does not wait for the tables of other libraries.
-fn most_urgent(waiting: &VecDeque<Build>, holds_runtime: impl Fn(ObjectId) -> bool) -> usize {
-    let first_process = waiting.iter().enumerate().find_map(|(index, build)| match build {
-        Build::Process(_, library) => Some((index, library)),
-        _ => None,
-    });
-    first_process.filter(|(_, library)| library.is_none_or(|it| holds_runtime(it.file))).map_or(0, |(index, _)| index)
-}
-
-fn build_tables(mut store: Option<Store>, queue: &Receiver<Build>, note: &SyncSender<String>) {
-    store.iter_mut().for_each(Store::prepare);
-    let mut waiting = VecDeque::new();
-    loop {
-        if waiting.is_empty() {
-            match queue.recv_timeout(store.as_mut().map_or(Duration::MAX, Store::end_idle_worker)) {
-                Ok(build) => waiting.push_back(build),
-                Err(RecvTimeoutError::Timeout) => continue,
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-        waiting.extend(queue.try_iter().take(MOST_FILES - waiting.len()));
-        let next = most_urgent(&waiting, |file| store.as_ref().is_some_and(|store| store.holds_runtime(file)));
-        let Some(build) = waiting.remove(next) else { continue };
-        let note = |text| {
-            log::debug!("{text}");
-            let _ = note.try_send(text);
-        };
-        match (build, &mut store) {
-            (Build::Table(id, binary, _ticket), Some(store)) => {
-                let binary = binary.upgrade();
-                if let (Err(error), Some(binary)) = (store.load(id, binary.as_ref(), &note), &binary) {
-                    note(format!("{} is walked by frame pointers alone: {error:#}", binary.module.path));
-                }
-            }
-            (Build::Process(pid, library), Some(store)) => store.meet_process(pid, library, &note),
-            (Build::Finish(walks), Some(store)) => {
-                let walks = lock(&walks).take();
-                Unfinished::finish_all(walks.unwrap_or_default(), store);
-            }
-            (Build::Wait(_), _) => log::info!("the unwind tables are ready"),
-            _ => {}
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! Closing an interval, with the notes that only the whole of it can give.
 
 use super::clock::Stretch;
-use super::files::Files;
+use super::files::Until;
 use super::{Capture, RawInterval};
 use crate::profile::{Container, Status};
 use crate::scope::{Target, process};
@@ -41,11 +41,8 @@ impl Capture {
         profile.name_neighbours(|path| self.containers.of(path));
         self.containers.sweep(self.clock.drained, |path| self.scopes.hierarchy.find(path).is_ok());
         self.explain(&mut interval);
-        interval.files_opened = self.catalog.files.as_ref().map(if interval.stacks.has_unfinished() {
-            Files::tables_built
-        } else {
-            Files::opened
-        });
+        let until = if interval.stacks.has_unfinished() { Until::WalksAreFinished } else { Until::FilesAreOpen };
+        interval.files_opened = self.catalog.files.as_ref().map(|files| files.after_jobs(until));
         interval
     }
 

@@ -1,5 +1,6 @@
 //! A running capture: from open events to [`RawInterval`]s, by the loop that drains the kernel's sums. It names nothing.
 
+mod builder;
 mod catalog;
 mod clock;
 mod files;

@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use profiler_common::frame::ObjectId;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
-use super::files::{Build, Code, Found, Job, MOST_FILES};
+use super::files::{Build, Code, Found, Job, MOST_FILES, Until};
 use super::kept::{KEPT_FOR, Kept, Ticket};
 use crate::binaries::{Binary, JitProcess, held, summary};
 use crate::bpf::{Identifier, KnownSet, VDSO};
@@ -134,8 +134,8 @@ impl Opener {
                 }
             }
             Job::Finish(walks) => drop(self.builds.try_send(Build::Finish(walks))),
-            Job::Wait { done, tables: true } => drop(self.builds.try_send(Build::Wait(done))),
-            Job::Wait { tables: false, .. } => {}
+            Job::Wait { until: Until::FilesAreOpen, .. } => {}
+            Job::Wait { done, until } => drop(self.builds.try_send(Build::Wait(done, until))),
         }
     }
 

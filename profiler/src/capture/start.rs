@@ -9,7 +9,7 @@ use profiler_common::config::filter;
 use profiler_common::tables::Cpu;
 
 use super::catalog::Catalog;
-use super::files::Job;
+use super::files::{Job, Until};
 use super::layout::Layout;
 use super::meter::Meter;
 use super::scopes::Scopes;
@@ -132,7 +132,7 @@ impl Capture {
         let meter = Meter::new(counters, &online, &layout, &kernel)?;
         let mut interval = RawInterval::new(&layout, &meter.counters.counters, &plan);
         interval.profile.notes.clone_from(&notes);
-        if catalog.files.as_ref().is_some_and(|files| !files.tables_built().wait(TABLES_WAIT)) {
+        if catalog.files.as_ref().is_some_and(|files| !files.after_jobs(Until::TablesAreBuilt).wait(TABLES_WAIT)) {
             interval
                 .profile
                 .note("sampling began before all unwind tables were ready, so early stacks may be truncated".into());

@@ -5,6 +5,6 @@ mod space;
 mod store;
 pub(super) mod table;
 
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, Walked};
 pub use store::Store;
 pub(super) use table::is_of_this_machine;

@@ -1,18 +1,21 @@
 //! Walking a copy of a thread's stack, for a sample that came before one of its unwind tables.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use profiler_common::frame::{Frame, ObjectId, USER_FRAMES};
-use profiler_common::records::{CodeRange, unfinished};
+use profiler_common::records::CodeRange;
 use profiler_common::runtimes::FrameKind;
 use profiler_common::unwind::program::{Machine, Operation};
-use profiler_common::unwind::{self, Arch, Rule, Step, origin};
-use zerocopy::{FromBytes, IntoBytes};
+use profiler_common::unwind::{self, Arch, Rule, Step, origin, unsigned};
 
 use super::table::ARCH;
 
 /// For one walk. The tables are only as trustworthy as the files that they came from.
 const MOST_OPERATIONS: usize = 64 * USER_FRAMES;
+/// An address further than this above the stack pointer is not on that stack.
+const LARGEST_STACK: u64 = 8 << 20;
 /// The word of `struct pt_regs` that has x86's code segment, and its value for a 32-bit program.
 const X86_SEGMENT: usize = 17;
 const X86_SEGMENT_32: u16 = 0x23;
@@ -21,9 +24,18 @@ const X86_SEGMENT_32: u16 = 0x23;
 #[derive(Default)]
 pub struct Snapshot {
     machine: Machine,
-    pub mappings: Vec<CodeRange>,
-    /// Each part with its address.
-    stack: Vec<(u64, Box<[u64]>)>,
+    /// In rising order. Snapshots of one process share them.
+    pub mappings: Arc<Vec<CodeRange>>,
+    /// The addresses that were copied.
+    stack: Range<u64>,
+    /// Those words of the stack that a walk may need, each with its distance from the start in words.
+    words: Vec<(u32, [u32; 2])>,
+}
+
+/// The frames that a walk has found, leaf first, and how it ended.
+pub struct Walked {
+    pub frames: Vec<Frame>,
+    pub is_whole: bool,
 }
 
 /// One file's table, where the kernel side has it.
@@ -34,34 +46,48 @@ pub struct TableInUse<'a> {
 }
 
 impl Snapshot {
-    /// Takes in a record, which holds one of the [`unfinished`] parts.
-    pub fn add(&mut self, part: u32, start: u64, words: Box<[u64]>) {
-        match part {
-            unfinished::REGISTERS => {
-                self.machine.registers.iter_mut().zip(words).for_each(|(register, word)| *register = word);
-                self.machine.origin = start.min(origin::GUESS);
-            }
-            unfinished::MAPPINGS => {
-                self.mappings = <[CodeRange]>::ref_from_bytes(words.as_bytes()).unwrap_or_default().into()
-            }
-            _ => self.stack.push((start, words)),
-        }
+    pub fn new(origin: u64, registers: &[u64]) -> Self {
+        let mut machine = Machine { origin: origin.min(origin::GUESS), ..Machine::default() };
+        machine.registers.iter_mut().zip(registers).for_each(|(register, &word)| *register = word);
+        Self { machine, ..Self::default() }
     }
 
+    fn is_32_bit(&self) -> bool {
+        ARCH == Arch::X86_64 && self.machine.registers[X86_SEGMENT] as u16 == X86_SEGMENT_32
+    }
+
+    /// Takes in the next part of the stack. Most of a stack is data, so only return addresses and pointers into it are kept.
+    pub fn add_stack(&mut self, address: u64, words: &[u64]) {
+        let start = if self.stack.is_empty() { address } else { self.stack.start };
+        let is_needed =
+            |word: u64| word.wrapping_sub(start) < LARGEST_STACK || self.frame_at(unsigned(ARCH, word)).is_some();
+        let numbered = (address.wrapping_sub(start) as u32 / 8..).zip(words.iter().copied());
+        let needed = numbered.filter(|&(_, word)| word != 0 && (self.is_32_bit() || is_needed(word)));
+        let needed = Vec::from_iter(needed.map(|(index, word)| (index, [word as u32, (word >> 32) as u32])));
+        self.words.extend(needed);
+        self.stack = start..address.saturating_add(size_of_val(words) as u64);
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.words.capacity() * size_of::<(u32, [u32; 2])>()
+    }
+
+    /// A word that was not kept reads as one that is no address.
     fn read(&self, address: u64) -> Option<u64> {
-        let index = |start: u64| Some(address.checked_sub(start)? as usize / 8);
-        self.stack.iter().find_map(|(start, words)| words.get(index(*start)?).copied())
+        let index = self.stack.contains(&address).then(|| (address - self.stack.start) as u32 / 8)?;
+        let [low, high] =
+            self.words.binary_search_by_key(&index, |&(index, _)| index).map_or([1, 0], |at| self.words[at].1);
+        Some(u64::from(high) << 32 | u64::from(low))
     }
 
     fn frame_at(&self, address: u64) -> Option<Frame> {
-        let mapping = self.mappings.iter().find(|mapping| address.wrapping_sub(mapping.start) < mapping.len)?;
-        Some(mapping.first.advanced_by(address - mapping.start))
+        let mapping = self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)].last()?;
+        (address - mapping.start < mapping.len).then(|| mapping.first.advanced_by(address - mapping.start))
     }
 
-    /// The frames, leaf first, and whether the last is the root. The walk ends in a file for which `table_of` has nothing.
-    pub fn walk<'a>(&self, table_of: impl Fn(ObjectId) -> Option<TableInUse<'a>>) -> (Vec<Frame>, bool) {
+    /// The walk ends in a file for which `table_of` has nothing.
+    pub fn walk<'a>(&self, table_of: impl Fn(ObjectId) -> Option<TableInUse<'a>>) -> Walked {
         let (mut machine, mut frames, mut budget) = (self.machine.clone(), Vec::new(), 0..MOST_OPERATIONS);
-        let is_32_bit = ARCH == Arch::X86_64 && machine.registers[X86_SEGMENT] as u16 == X86_SEGMENT_32;
         let (read, mut step) = (|address| self.read(address), Step::Caller);
         while step == Step::Caller && frames.len() < USER_FRAMES {
             let mut at = machine.tracked(ARCH);
@@ -77,7 +103,7 @@ impl Snapshot {
                 let mut operations = words.zip(&mut budget).map(|(word, _)| Operation::from_word(word));
                 step = operations.find_map(|operation| machine.execute(ARCH, operation, read)).unwrap_or(Step::Lost);
             } else {
-                step = if is_32_bit && rule == Rule::GUESS {
+                step = if self.is_32_bit() && rule == Rule::GUESS {
                     unwind::guess_32_bit(&mut at, read)
                 } else {
                     rule.step(ARCH, &mut at, read)
@@ -94,7 +120,7 @@ impl Snapshot {
                 _ => frames.push(frame),
             }
         }
-        (frames, step == Step::Root)
+        Walked { frames, is_whole: step == Step::Root }
     }
 }
 
