@@ -1,4 +1,4 @@
-//! Compiles each `workloads/NAME.c` and `NAME.cc`, and a Go program, to `$OUT_DIR/NAME` for the target architecture.
+//! Compiles each `workloads/NAME.c` and `NAME.cc`, and two Go programs, to `$OUT_DIR/NAME` for the target architecture.
 //! The workloads of the runtimes go to folders there.
 //!
 //! A first line of the form `// cflags: -O1 -pthread` gives that file's flags.
@@ -36,14 +36,17 @@ fn main() {
             }
         }
     }
-    let mut go = Command::new("go");
-    go.envs([
-        ("GOARCH", if arch == "aarch64" { "arm64" } else { "amd64" }),
-        ("CGO_ENABLED", "0"),
-        ("GOTOOLCHAIN", "local"),
-    ]);
-    go.args(["build", "-trimpath", "-ldflags=-w", "-o"]).arg(out.join("growing_stack"));
-    run(go.arg("workloads/growing_stack.go"));
+    for (program, uses_c) in [("growing_stack", "0"), ("stack_switches", "1")] {
+        let mut go = Command::new("go");
+        go.envs([
+            ("GOARCH", if arch == "aarch64" { "arm64" } else { "amd64" }),
+            ("CGO_ENABLED", uses_c),
+            ("CC", &format!("{prefix}gcc")),
+            ("GOTOOLCHAIN", "local"),
+        ]);
+        go.args(["build", "-trimpath", "-ldflags=-w", "-o"]).arg(out.join(program));
+        run(go.arg(format!("workloads/{program}.go")));
+    }
 }
 
 /// Sets each variable to the folder of a package's source, which cargo downloads if need be.

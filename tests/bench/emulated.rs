@@ -62,7 +62,9 @@ pub fn instructions() {
 fn predicted(cpus: u64, cgroups: u64, samples: bool) -> f64 {
     let slots = |wanted: u64, least: u64| wanted.clamp(least, 1 << 18).next_power_of_two();
     let rows = slots(4 * cgroups.max(if samples { 99 * cpus } else { 0 }), if samples { 2048 } else { 16384 });
-    let ring = if samples { 256 * 99 * cpus } else { 0 }.clamp(1 << 20, 64 << 20).next_power_of_two();
+    let ring = if samples { (2048 * 99 * cpus).min(4 << 20).max(256 * 99 * cpus) } else { 0 }
+        .clamp(1 << 20, 64 << 20)
+        .next_power_of_two();
     let own = if samples { (1 << 19) + 130_000 * cpus } else { (2 << 20) + 368 * slots(48 * cgroups, 32768) };
     (1_150_000 + 320 * (rows + 4608) + ring + 1000 * cpus + own) as f64
 }

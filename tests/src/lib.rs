@@ -12,6 +12,7 @@ mod profile;
 pub mod runtimes;
 pub mod services;
 pub mod sources;
+mod stacks;
 mod test_pmu;
 mod verifier;
 
@@ -24,5 +25,6 @@ pub use live::{Gated, Live};
 pub use names::{check_container, record_command};
 pub use process::{Guard, free_port, wait_for_port, wait_until};
 pub use profile::{Profile, Stack, assert_near, assert_same_share};
+pub use stacks::{check_go_switches, check_no_tables};
 pub use test_pmu::{Delivered, TestPmu};
 pub use verifier::most_steps;

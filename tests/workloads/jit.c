@@ -1,7 +1,7 @@
 // cflags: -O1 -fno-omit-frame-pointer
 // Usage: jit ROOT [NAME]
 // Runs generated code at 0x10000000 as PID 1 of new namespaces, with ROOT as its root. Given a NAME, it first mounts
-// a /tmp of its own and writes a perf map there.
+// a /tmp of its own and writes a perf map there. With -DIN_MEMFD=SHARING the code is in a memfd that is mapped so.
 #define _GNU_SOURCE
 #include <err.h>
 #include <sched.h>
@@ -42,7 +42,15 @@ int main(int argc, char **argv)
 		wait(&status);
 		return status != 0;
 	}
+#ifdef IN_MEMFD
+	int file = memfd_create("code", 0);
+
+	if (ftruncate(file, 4096))
+		err(1, "memfd");
+	start = mmap((void *)0x10000000, sizeof(code), protection, IN_MEMFD | MAP_FIXED, file, 0);
+#else
 	start = mmap((void *)0x10000000, sizeof(code), protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+#endif
 	if (start == MAP_FAILED || chroot(argv[1]))
 		err(1, "mmap or chroot");
 	memcpy(start, code, sizeof(code));

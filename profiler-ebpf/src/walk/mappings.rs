@@ -244,8 +244,15 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
         return u64::MAX;
     }
     mappings.added = FileMapping { start: mappings.member(offset!(vma_start)), end: mappings.member(offset!(vma_end)) };
-    let is_files = mappings.code_file() != 0 && mappings.member(offset!(vma_flags)) & VM_HUGETLB == 0;
-    if !is_files && !find_original(mappings) {
+    let (file, mm) = (mappings.code_file(), Task::current().memory());
+    let is_in_program =
+        mappings.added.start < mm.get(offset!(mm_code_end)) && mm.get::<u64>(offset!(mm_code)) < mappings.added.end;
+    let is_still_there = if file == 0 || mappings.member(offset!(vma_flags)) & VM_HUGETLB != 0 {
+        find_original(mappings, is_in_program)
+    } else {
+        is_in_program || !objects::is_memfd(file) || drop_file_unless_loaded(mappings, file)
+    };
+    if !is_still_there {
         return u64::MAX;
     }
     let index = mappings.found % RECENT as u64;
@@ -262,9 +269,8 @@ extern "C" fn add_mapping(mappings: *mut Mappings, address: u64) -> u64 {
 /// Some programs replace a stretch of their code with a copy on huge pages. If the mapping that is being added is such a copy,
 /// this copies a neighbour that still has the file. Gives false if the mappings have changed meanwhile.
 #[inline(always)]
-fn find_original(mappings: &mut Mappings) -> bool {
-    let (FileMapping { start, end }, mm) = (mappings.added, Task::current().memory());
-    let is_in_program = start < mm.get(offset!(mm_code_end)) && mm.get::<u64>(offset!(mm_code)) < end;
+fn find_original(mappings: &mut Mappings, is_in_program: bool) -> bool {
+    let FileMapping { start, end } = mappings.added;
     if !is_in_program && (start | end) % HUGE_PAGE != 0 {
         return true;
     }
@@ -285,6 +291,20 @@ fn find_original(mappings: &mut Mappings) -> bool {
     }
     let is_found = mappings.find(original);
     mappings.last_address = mappings.added.end.wrapping_sub(1);
+    is_found
+}
+
+/// A memfd holds generated code, unless it is a library. A loader maps the other parts of that beside its code. Gives false if
+/// the mappings have changed meanwhile.
+#[inline(always)]
+fn drop_file_unless_loaded(mappings: &mut Mappings, file: u64) -> bool {
+    let FileMapping { start, end } = mappings.added;
+    let is_loaded = mappings.find(start.wrapping_sub(1)) && mappings.code_file() == file
+        || mappings.find(end) && mappings.code_file() == file;
+    let is_found = mappings.find(start);
+    if !is_loaded {
+        mappings.copy[offset!(vma_file) as usize / 8 % 32] = 0;
+    }
     is_found
 }
 

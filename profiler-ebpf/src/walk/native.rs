@@ -54,7 +54,9 @@ pub fn step(scratch: &mut Scratch, window: &mut Window) -> u64 {
 #[inline(never)]
 extern "C" fn take_unusual_step(scratch: *mut Scratch, window: *mut Window, rule: u64) -> u64 {
     // SAFETY: each is a map value or null.
-    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return Step::Lost as u64 };
+    let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else {
+        return Step::Lost as u64;
+    };
     let (sp, pc, address) = (scratch.registers.sp, scratch.registers.pc, scratch.registers.instruction());
     let step = match Rule::from_word(rule).how {
         how::GUESS => guess_on_low_stack(scratch, window),

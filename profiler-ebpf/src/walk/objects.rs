@@ -29,6 +29,13 @@ pub fn file_id(file: u64) -> ObjectId {
     ObjectId(hash::finish(state))
 }
 
+/// Whether the `struct file` at this address was made by `memfd_create`, which begins its name so.
+#[inline(always)]
+pub fn is_memfd(file: u64) -> bool {
+    let name = peek(peek::<Path>(file, offset!(file_path)).dentry, offset!(dentry_name));
+    peek::<u64>(name, 0) << 16 == u64::from_le_bytes(*b"\0\0memfd:")
+}
+
 /// Userspace has no 32-bit vDSO of its own, so it copies that of a process, which may have changed it. Each cgroup has its own id
 /// for it, and so can spoil only its own stacks.
 #[inline(always)]

@@ -83,7 +83,12 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
         offsets,
     };
     // Room for a quarter of a second in which every stack is new and 64 frames deep.
-    let ring = if config.stacks == 0 { 0 } else { load.rate.map_or(4 << 20, |rate| rate * 256) };
+    // It also has to take the copies of some stacks, while their unwind tables are being built.
+    let ring = if config.stacks == 0 {
+        0
+    } else {
+        load.rate.map_or(4 << 20, |rate| (rate * 2048).min(4 << 20).max(rate * 256))
+    };
     let setup = Setup {
         possible_cpus: load.possible_cpus,
         ring_bytes: ring.clamp(1 << 20, 64 << 20).next_power_of_two() as u32,

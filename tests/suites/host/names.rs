@@ -9,11 +9,18 @@ use profiler_tests::{
 };
 use tempfile::TempDir;
 
-/// Runs a script in a new folder, with `$BUSY` as the source of the `busy` workload. It must leave a program `app`.
-fn build(script: &str) -> (TempDir, String) {
+/// Runs a script in a new folder, and gives that and the path of `app` in it. `$WORKLOADS` is the folder of the workloads'
+/// sources, and `$BUSY` one of those.
+pub fn build(script: &str) -> (TempDir, String) {
     let folder = tempfile::tempdir().unwrap();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/workloads/busy.c");
-    Run::ok(Command::new("sh").args(["-ec", script]).env("BUSY", source).current_dir(&folder));
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/workloads");
+    Run::ok(
+        Command::new("sh")
+            .args(["-ec", script])
+            .env("WORKLOADS", sources)
+            .env("BUSY", format!("{sources}/busy.c"))
+            .current_dir(&folder),
+    );
     let app = folder.path().join("app").display().to_string();
     (folder, app)
 }

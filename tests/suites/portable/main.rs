@@ -10,6 +10,7 @@ mod functions;
 mod harness;
 mod latency;
 mod names;
+mod native_frames;
 mod promises;
 mod report;
 mod standalone;

@@ -4,7 +4,7 @@ mod budget;
 mod clients;
 mod memory;
 mod prometheus;
-mod protocols;
+pub mod protocols;
 mod push;
 mod receiver;
 mod rights;

@@ -8,7 +8,8 @@ use prost::Message;
 
 pub use published::collector::profiles::v1development as otlp_service;
 use published::common::v1::{AnyValue, any_value::Value};
-use published::{google, push};
+pub use published::google;
+use published::push;
 
 #[allow(clippy::all, clippy::allow_attributes_without_reason, dead_code, reason = "this is others' generated code")]
 mod published {

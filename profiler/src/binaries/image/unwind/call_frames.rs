@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, Operation,
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
@@ -16,6 +16,7 @@ use crate::binaries::image::Part;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
+const MOST_BYTES: u64 = 64 << 20;
 const LONGEST_EXPRESSION: usize = 32;
 
 /// The words of `struct pt_regs` for DWARF's registers, on x86-64 and for 32-bit x86.
@@ -36,6 +37,8 @@ fn find_eh_frame(binary: &Part) -> Option<(u64, &[u8])> {
 
 /// Adds the functions of the binary's `.eh_frame`.
 pub fn add_eh_frame(rows: &mut Rows) -> Result<()> {
+    let claimed = rows.binary.headers.section(".eh_frame").map_or(0, |it| it.offsets.end - it.offsets.start);
+    ensure!(claimed <= MOST_BYTES, "its .eh_frame is over {} MiB", MOST_BYTES >> 20);
     let Some((address, bytes)) = find_eh_frame(rows.binary) else { return Ok(()) };
     let mut section = EhFrame::new(bytes, LittleEndian);
     section.set_address_size(rows.binary.headers.word_bytes());
