@@ -16,7 +16,7 @@ pub mod kind {
     pub const USER_STACK: u32 = 0;
     /// Followed by addresses, leaf first. `detail` holds the flags of [`super::stack`].
     pub const KERNEL_STACK: u32 = 1;
-    /// Followed by a [`super::FileMapping`]. `detail` is a process that maps it. With no path it is a 32-bit vDSO.
+    /// Followed by a [`super::FileMapping`]. `detail` is a process that maps it.
     pub const FILE: u32 = 2;
     /// The generated code of the process in `detail`.
     pub const GENERATED: u32 = 3;
@@ -36,6 +36,8 @@ pub mod kind {
     /// What is needed to finish the walk of the user stack `id`, which follows. The record is the used part of a
     /// [`crate::tables::Window`], and `detail` says what its words are: see [`super::unfinished`].
     pub const UNFINISHED: u32 = 9;
+    /// Like [`FILE`], for the vDSO of a 32-bit program.
+    pub const VDSO: u32 = 10;
 }
 
 /// The parts that are sent for an unfinished walk, in their order.

@@ -13,9 +13,10 @@ mod scale;
 mod servers;
 mod switches;
 
-const ON_THE_HOST: [(&str, fn()); 11] = [
+const ON_THE_HOST: [(&str, fn()); 12] = [
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
+    ("derive", sampling::deriving_rules),
     ("redis", servers::record_redis),
     ("serve", servers::serve_redis),
     ("runq", switches::run_queue),

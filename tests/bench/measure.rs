@@ -51,7 +51,7 @@ pub fn time_programs() -> OwnedFd {
 }
 
 /// The number after `name` at the start of a line.
-fn field(text: &str, name: &str) -> Option<f64> {
+pub fn field(text: &str, name: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 

@@ -1,11 +1,13 @@
-//! The cost of one sample, and of getting to the first.
+//! The cost of one sample, and of getting to the first and to its unwind tables.
 
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use profiler_tests::{Cgroup, Live, Run, profiler, profiler_path, workload};
+use profiler_tests::{Cgroup, Live, Run, profiler, profiler_path, wait_until, workload};
 
-use crate::measure::{Objects, Rounds, start_peer, table, time_programs};
+use crate::measure::{MB, Objects, Rounds, field, start_peer, table, time_programs};
 
 pub fn time_per_sample() {
     let (_timing, cgroup) = (time_programs(), Cgroup::new("sample"));
@@ -97,4 +99,55 @@ pub fn start_up() {
         "the unwind table of `cc1` is loaded",
     ];
     names.iter().zip(times).for_each(|(name, rounds)| println!("| {name} | {rounds} |"));
+}
+
+/// Has the table of `file` built, by running a program that maps it. Gives the CPU time and the peak memory of the child that does it.
+fn build_table(file: &Path) -> [f64; 2] {
+    let cgroup = Cgroup::new("derive");
+    let live = Live::start(["record", "-G", cgroup.path()]);
+    let _mapper = cgroup.spawn(cgroup.command(workload("maps_file")).arg(file));
+    wait_until("it has a table", || live.stderr().contains(&format!("{}: ", file.display())));
+    let child = Run::ok(Command::new("pgrep").args(["-P", &live.process.id().to_string(), "profiler-unwind"])).stdout;
+    let read = |name: &str| fs::read_to_string(format!("/proc/{}/{name}", child.trim())).unwrap();
+    assert!(!live.stderr().contains("frame pointers alone"), "{}", live.stderr());
+    [field(&read("schedstat"), "").unwrap() / 1e9, field(&read("status"), "VmHWM:").unwrap() * 1024.0 / MB]
+}
+
+/// Real programs whose tables are hidden, beside the same programs as they are.
+pub fn deriving_rules() {
+    let folder = tempfile::tempdir().unwrap();
+    let cc1 = Run::ok(Command::new("gcc").arg("-print-prog-name=cc1")).stdout.trim().to_owned();
+    let compiler = Path::new(env!("CARGO")).with_file_name("../lib");
+    let libraries = fs::read_dir(compiler).unwrap().flatten().map(|entry| entry.path());
+    let large = libraries.filter(|path| path.symlink_metadata().unwrap().len() > 100_000_000);
+    table("File | MB | MB of code | CPU s from its tables | From its code | Peak MB, with the mapped file");
+    for file in [cc1.into()].into_iter().chain(large) {
+        let (whole, bare) = (folder.path().join("whole"), folder.path().join("bare"));
+        let mut bytes = fs::read(&file).unwrap();
+        fs::write(&whole, &bytes).unwrap();
+        let sections = Run::ok(Command::new("readelf").arg("-SW").arg(&file)).stdout;
+        let mut code = 0;
+        for fields in
+            sections.lines().filter_map(|line| Some(Vec::from_iter(line.split_once(']')?.1.split_whitespace())))
+        {
+            let number = |index: usize| usize::from_str_radix(fields[index], 16).unwrap();
+            match fields[..] {
+                [".eh_frame", ..] => bytes[number(3)..][..number(4)].fill(0),
+                [.., "AX", _, _, _] => code += number(4),
+                _ => {}
+            }
+        }
+        fs::write(&bare, &bytes).unwrap();
+        let mut rounds = [(); 3].map(|()| Rounds::default());
+        for _ in 0..3 {
+            let ([with_tables, _], [derived, peak]) = (build_table(&whole), build_table(&bare));
+            rounds.iter_mut().zip([with_tables, derived, peak]).for_each(|(rounds, value)| rounds.push(value));
+        }
+        let (name, [with_tables, derived, peak]) = (file.file_name().unwrap().display(), rounds);
+        println!(
+            "| {name} | {:.0} | {:.0} | {with_tables:.2} | {derived:.2} | {peak} |",
+            bytes.len() as f64 / MB,
+            code as f64 / MB
+        );
+    }
 }

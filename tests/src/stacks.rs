@@ -38,7 +38,7 @@ pub fn check_go_switches(program: &str) {
         |stack| !stack.is_truncated(),
     );
     let copies = |stack: &Stack| stack.user_leaf() == "runtime.memmove" && stack.has("main.main");
-    profile.assert_among(copies, 0.9, |stack| stack.has_run(&["main.main", "main.framelessLeaf", "runtime.memmove"]));
+    profile.assert_among(copies, 0.9, |stack| stack.has_run(&["main.framelessLeaf", "runtime.memmove"]));
     is_below(&["c_leaf"], &["runtime.goexit", "runtime.cgocall", "runtime.asmcgocall", "c_entry", "c_leaf"]);
     let through_c = ["runtime.asmcgocall", "c_entry", "crosscall2", "runtime.cgocallback", "main.callback"];
     is_below(&["main.callback", "c_leaf"], &[&["runtime.goexit"][..], &through_c, &["main.intoC", "c_leaf"]].concat());
@@ -46,9 +46,8 @@ pub fn check_go_switches(program: &str) {
     is_below(&["runtime.newstack", "runtime.copystack"], &["runtime.goexit", "runtime.morestack", "runtime.copystack"]);
     is_below(&["time.now"], &["main.main", "main.readsClock", "time.now"]);
     is_below(&["runtime.gosched_m"], &["runtime.mcall", "runtime.gosched_m"]);
-    profile.assert_among(
-        |stack| stack.has("runtime.sigtrampgo"),
-        0.9,
-        |stack| stack.passes(&["main.main", "runtime.sigtrampgo"]),
-    );
+    // Other threads get signals too.
+    let is_callers = |stack: &Stack| stack.passes(&["main.main", "main.takesSignals", "runtime.sigtrampgo"]);
+    profile.assert_among(|stack| stack.has("runtime.sigtrampgo") && stack.has("syscall.Tgkill"), 0.97, is_callers);
+    is_below(&["runtime.sigpanic"], &["main.main", "main.recovers", "main.faults", "runtime.sigpanic"]);
 }

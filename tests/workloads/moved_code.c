@@ -1,4 +1,4 @@
-// cflags: -O2 -fno-optimize-sibling-calls -fno-toplevel-reorder
+// cflags: -O2 -fno-optimize-sibling-calls -fno-toplevel-reorder -fno-reorder-functions
 // Replaces the code of `moved` and `leaf` with a copy in anonymous memory, as programs do to put it on huge pages. Then it
 // computes in main > moved > leaf.
 #define _GNU_SOURCE

@@ -105,6 +105,18 @@ func takesSignals() {
 	}
 }
 
+//go:noinline
+func faults(at *int) int { return *at }
+
+//go:noinline
+func recovers() {
+	defer func() {
+		framelessLeaf()
+		_ = recover()
+	}()
+	sink += faults(nil)
+}
+
 func used() time.Duration {
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
@@ -112,7 +124,7 @@ func used() time.Duration {
 }
 
 func main() {
-	for _, work := range []func(){framelessLeaf, intoC, throughC, onSystemStack, growsStack, readsClock, yields, takesSignals} {
+	for _, work := range []func(){framelessLeaf, intoC, throughC, onSystemStack, growsStack, readsClock, yields, takesSignals, recovers} {
 		for end := used() + 300*time.Millisecond; used() < end; {
 			work()
 		}

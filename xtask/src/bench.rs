@@ -12,9 +12,10 @@ use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
 use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 13] = [
+const ROWS: [&str; 14] = [
     "sample",
     "start",
+    "derive",
     "redis",
     "serve",
     "runq",

@@ -13,7 +13,7 @@ use clap::ValueEnum;
 use crate::arch::Arch;
 use crate::cargo::Built;
 use crate::process::{Checked, as_root, quote};
-use crate::vm::{Guest, Machine};
+use crate::vm::{Guest, Machine, debian};
 use crate::{cargo, ebpf, files, install, lint, runtimes, tools};
 
 #[derive(clap::Args)]
@@ -176,11 +176,22 @@ impl Args {
             Step::OldRuntimes | Step::ArmRuntimes => self.in_guest(step, &["runtimes"]),
             Step::Arm => {
                 let (general, pmu) = self.arm_suites().split_at(self.arm_suites().len() - 1);
-                all([general, pmu].map(|suites| self.in_guest(step, suites)))
+                let compared = (self.filter.is_empty() && self.suite.is_empty()).then(|| self.compare_arm_rules());
+                all([general, pmu].map(|suites| self.in_guest(step, suites)).into_iter().chain(compared))
             }
             Step::Install => installed(),
             Step::Example => example(),
         }
+    }
+
+    /// Checks the rules that are derived from arm64 code against the compiler's, for programs that this machine does not have.
+    fn compare_arm_rules(&self) -> Result<()> {
+        let redis =
+            debian::unpacked("redis-arm64", Arch::Aarch64, &["redis-tools".into()])?.join("usr/bin/redis-check-rdb");
+        let built = cargo::build_with_suites(Arch::Aarch64, self.arm_suites())?;
+        let programs = std::env::join_paths([&redis, built.executable("profiler")?])?;
+        let mut test = unit_tests(&["--", "--ignored", "--nocapture", "rules_for_more_programs"]);
+        test.env("PROFILER_COMPARED_PROGRAMS", programs).run_as_is()
     }
 
     /// The last one needs a machine of its own.

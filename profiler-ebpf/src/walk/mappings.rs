@@ -9,7 +9,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::records::{CodeRange, FileMapping};
+use profiler_common::records::{CodeRange, FileMapping, kind};
 use profiler_common::runtimes::FrameKind;
 use profiler_common::{hash, maple};
 
@@ -192,6 +192,12 @@ impl Mappings {
         if self.is_shared() { 0 } else { self.member(offset!(vma_file)) }
     }
 
+    /// Has the copied mapping count as generated code.
+    #[inline(always)]
+    fn drop_file(&mut self) {
+        self.copy[offset!(vma_file) as usize / 8 % 32] = 0;
+    }
+
     /// Copies the `vm_area_struct` that holds `address`, if there is one.
     #[inline(always)]
     fn find(&mut self, address: u64) -> bool {
@@ -290,6 +296,10 @@ fn find_original(mappings: &mut Mappings, is_in_program: bool) -> bool {
         original = end;
     }
     let is_found = mappings.find(original);
+    if original == start {
+        // The kernel gives a file even to huge pages that are anonymous.
+        mappings.drop_file();
+    }
     mappings.last_address = mappings.added.end.wrapping_sub(1);
     is_found
 }
@@ -303,7 +313,7 @@ fn drop_file_unless_loaded(mappings: &mut Mappings, file: u64) -> bool {
         || mappings.find(end) && mappings.code_file() == file;
     let is_found = mappings.find(start);
     if !is_loaded {
-        mappings.copy[offset!(vma_file) as usize / 8 % 32] = 0;
+        mappings.drop_file();
     }
     is_found
 }
@@ -323,7 +333,8 @@ extern "C" fn describe_mapping(mappings: *mut Mappings, index: u64) -> u64 {
     } else {
         Frame::new(FrameKind::GENERATED, mappings.process.id(), start)
     };
-    mappings.announcement.set_kind(first.kind());
+    let without_file = if first.kind() == FrameKind::NATIVE { kind::VDSO } else { kind::GENERATED };
+    mappings.announcement.set_kind(if file != 0 { kind::FILE } else { without_file });
     let layout =
         if first.kind() == FrameKind::NATIVE { runtime::layout(first.object) } else { runtime::layout_of_process() };
     let runtime = layout.map_or(first.kind().0.into(), |layout| layout.kind as u32);

@@ -98,8 +98,8 @@ fn walk(scratch: &mut Scratch) -> bool {
     }
     let thread = Task::current().tid();
     *scratch.stack_top(thread) = window.end(thread, scratch.registers.sp);
-    // Userspace could not add a runtime's frames.
-    if scratch.unfinished.is_wanted != 0 && !scratch.turns.has_met_runtime() {
+    // If there are more frames, a runtime has added its own.
+    if scratch.unfinished.depth == scratch.depth {
         unfinished::send_unfinished(scratch, window);
     }
     true
@@ -119,7 +119,7 @@ extern "C" fn begin_walk(scratch: *mut Scratch, window: *mut Window) -> u64 {
     scratch.empty();
     scratch.turns.begin();
     scratch.programs.begin(&scratch.registers);
-    scratch.unfinished.is_wanted = 0;
+    scratch.unfinished.depth = u64::MAX;
     (scratch.parts, scratch.stack.header.kind, scratch.stack.header.detail) = (0, kind::USER_STACK, 0);
     window.begin(task.tid(), scratch.stack_top(task.tid()));
     GO_ON

@@ -61,7 +61,8 @@ extern "C" fn take_unusual_step(scratch: *mut Scratch, window: *mut Window, rule
     let step = match Rule::from_word(rule).how {
         how::GUESS => guess_on_low_stack(scratch, window),
         how::PENDING => {
-            scratch.unfinished.is_wanted = 1;
+            // Userspace could not add a runtime's frames.
+            scratch.unfinished.depth = if scratch.turns.has_met_runtime() { u64::MAX } else { scratch.depth + 1 };
             Step::Lost as u64
         }
         how => programs::step(scratch, window, how == how::REPLAY),

@@ -4,8 +4,7 @@ use core::mem::offset_of;
 
 use profiler_common::frame::ObjectId;
 use profiler_common::hash;
-use profiler_common::records::{FileMapping, Header, NAME_BYTES, PATH_BYTES, kind};
-use profiler_common::runtimes::FrameKind;
+use profiler_common::records::{FileMapping, Header, NAME_BYTES, PATH_BYTES};
 use profiler_common::tables::{self, Bucket};
 
 use crate::kernel::sys::{self, Loop, peek};
@@ -107,10 +106,10 @@ pub struct Announcement {
 }
 
 impl Announcement {
-    /// Says which kind of frames the next object has.
+    /// Says which kind of record the next object needs.
     #[inline(always)]
-    pub fn set_kind(&mut self, frames: FrameKind) {
-        self.header.kind = if frames == FrameKind::NATIVE { kind::FILE } else { kind::GENERATED };
+    pub fn set_kind(&mut self, kind: u32) {
+        self.header.kind = kind;
     }
 }
 

@@ -11,6 +11,7 @@ use profiler_common::unwind::program::SAVED_WORDS;
 use super::publish;
 use super::scratch::Scratch;
 use super::window::Window;
+use crate::kernel::arch::ARCH;
 use crate::kernel::sys::{self, Loop};
 use crate::kernel::task::Task;
 use crate::settings::offset;
@@ -25,14 +26,16 @@ const MOST_RANGES: u32 = 4096;
 /// A program with hundreds of libraries takes long to list. The list holds for this long, if the amount of code stays the same.
 const RANGES_HOLD_NS: u64 = 100_000_000;
 const RANGES_PER_RECORD: u64 = (WINDOW_BYTES / size_of::<CodeRange>()) as u64;
-/// A copy takes some tens of microseconds. This keeps a source that takes stacks very often from spending its time here.
-const LEAST_PAUSE_NS: u64 = 150_000;
+/// A copy takes some tens of microseconds. After each there is a pause, so that a source which takes stacks very often spends at
+/// most a fifth of its time here.
+const LEAST_PAUSE_NS: u64 = 100_000;
+const PAUSE_PER_NS: u64 = 4;
 
 #[repr(C)]
 pub struct Unfinished {
-    /// 1 if the walk has stopped for want of a table.
-    pub is_wanted: u64,
-    last_ns: u64,
+    /// The depth at which the walk has stopped for want of a table, if it has.
+    pub depth: u64,
+    paused_until_ns: u64,
     id: u64,
     /// The addresses that are left to do.
     next: u64,
@@ -49,31 +52,35 @@ pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) ->
     // SAFETY: each is a map value or null.
     let (Some(scratch), Some(window)) = (unsafe { (scratch.as_mut(), window.as_mut()) }) else { return 0 };
     let now = sys::now();
-    if now.wrapping_sub(scratch.unfinished.last_ns) < LEAST_PAUSE_NS {
+    if now < scratch.unfinished.paused_until_ns {
         return 0;
     }
     scratch.hash = hash::mix(hash::mix(scratch.hash, now), scratch.slot);
-    (scratch.unfinished.last_ns, scratch.unfinished.id) = (now, publish::id_of(scratch));
+    scratch.unfinished.id = publish::id_of(scratch);
+    send_snapshot(scratch, window, now);
+    let end = sys::now();
+    scratch.unfinished.paused_until_ns = end + LEAST_PAUSE_NS.max((end - now) * PAUSE_PER_NS);
+    0
+}
+
+#[inline(always)]
+fn send_snapshot(scratch: &mut Scratch, window: &mut Window, now: u64) -> Option<()> {
     scratch.programs.restart();
     let machine = &scratch.programs.machine;
     if let Some(registers) = window.0.words.first_chunk_mut::<SAVED_WORDS>() {
         sys::copy(registers, &machine.registers);
     }
     (window.0.start, window.0.stack_top, window.0.len) = (machine.origin, scratch.slot, 8 * SAVED_WORDS as u64);
-    if send_window(window, scratch.unfinished.id, unfinished::REGISTERS) == 0 {
-        return 0;
-    }
-    if list_code(scratch, window, now) == 0 {
-        return 0;
-    }
-    let sp = scratch.programs.machine.tracked(crate::kernel::arch::ARCH).sp;
-    let Some(stack) = scratch.mappings.range_at(sp) else { return 0 };
+    (send_window(window, scratch.unfinished.id, unfinished::REGISTERS) != 0 && list_code(scratch, window, now) != 0)
+        .then_some(())?;
+    let sp = scratch.programs.machine.tracked(ARCH).sp;
+    let stack = scratch.mappings.range_at(sp)?;
     // Above the first thread's frames are its arguments and its environment.
     let first_frame: u64 = Task::current().memory().get(offset!(mm_stack));
     scratch.unfinished.next = sp.wrapping_sub(RED_ZONE) & !7;
     scratch.unfinished.end = if (sp..stack.end).contains(&first_frame) { first_frame } else { stack.end };
     Pages { scratch, window }.repeat(MOST_PAGES);
-    0
+    Some(())
 }
 
 /// Sends the executable mappings, unless userspace has them. Says whether it has them now.

@@ -65,8 +65,9 @@ impl Finder {
         })
     }
 
-    /// The debug file of `binary`, if that is on this machine.
+    /// The debug file of `binary`, if that is on this machine and can be told by its build id. A checksum might take long.
     pub fn local_debug_file(binary: &Binary) -> Option<File> {
+        binary.summary.build_id.as_ref()?;
         let mut finder = Self::new(Debuginfod::new("", PathBuf::new()));
         Some(finder.debug_file(&Found::of(binary).ok()?, &mut Notes::default())?.file)
     }

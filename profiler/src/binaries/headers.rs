@@ -7,7 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
+use object::read::elf::{Dyn, FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::read::{ReadCache, ReadCacheOps};
 use object::{LittleEndian as Le, ReadRef, elf};
 use profiler_common::unwind::Arch;
@@ -23,6 +23,7 @@ pub const LONGEST_LINK: u64 = 4096;
 pub struct Headers {
     pub is_64: bool,
     pub machine: u16,
+    /// Where a process begins. It is 0 for a library, whatever that claims.
     pub entry: u64,
     /// The address of `.eh_frame_hdr`.
     pub eh_frame_index: Option<u64>,
@@ -151,10 +152,14 @@ fn parse<'a, Elf: FileHeader<Endian = Le>>(data: impl ReadRef<'a>) -> Option<Hea
             offsets: section.file_range(Le).map_or(0..0, |(start, size)| span(start, size)),
         }
     };
+    // Older linkers give a library the address of its first function. Only the dynamic linker needs no other file.
+    let mut dynamic = programs.iter().filter_map(|program| program.dynamic(Le, data).ok()?).take(1).flatten();
+    let is_library = !programs.iter().any(|program| program.p_type(Le) == elf::PT_INTERP)
+        && dynamic.any(|entry| entry.d_tag(Le).into() == elf::DT_NEEDED);
     Some(Headers {
         is_64: header.is_class_64(),
         machine: header.e_machine(Le),
-        entry: header.e_entry(Le).into(),
+        entry: if is_library { 0 } else { header.e_entry(Le).into() },
         eh_frame_index: programs
             .iter()
             .find(|program| program.p_type(Le) == elf::PT_GNU_EH_FRAME)

@@ -83,15 +83,14 @@ impl Record {
         Some(match kind {
             kind::USER_STACK => Self::UserStack { id, frames: slice(body)?.into(), flags: detail },
             kind::KERNEL_STACK => Self::KernelStack { id, addresses: slice(body)?.into(), flags: detail },
-            kind::FILE => {
+            kind::FILE | kind::VDSO => {
                 let (FileMapping { start, end }, names) = FileMapping::read_from_prefix(body).ok()?;
-                let is_vdso = names.is_empty();
                 let names = names.split(|&byte| byte == 0).rev().map(OsStr::from_bytes);
                 Self::File {
                     id: ObjectId(id),
                     pid: detail,
                     addresses: start..end,
-                    path: if is_vdso { VDSO.into() } else { once(OsStr::new("/")).chain(names).collect() },
+                    path: if kind == kind::VDSO { VDSO.into() } else { once(OsStr::new("/")).chain(names).collect() },
                 }
             }
             kind::GENERATED => Self::Generated { id: ObjectId(id), pid: detail },

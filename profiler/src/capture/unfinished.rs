@@ -55,11 +55,13 @@ impl Drop for Charge {
 }
 
 impl Unfinished {
-    /// Keeps the result of a walk, if that has got as far as the kernel side did.
+    /// Keeps the result of a walk, if that has gone the way of the kernel side's. A library may have taken the place of
+    /// another since the mappings were listed.
     pub fn finish(self, Walked { frames, is_whole }: Walked) {
         let precise = self.frames.first().filter(|_| self.flags & stack::SKID != 0);
         let frames: Box<[Frame]> = precise.copied().into_iter().chain(frames).collect();
-        if frames.len() >= self.frames.len() {
+        let Some((last, earlier)) = self.frames.split_last() else { return };
+        if frames.starts_with(earlier) && frames.get(earlier.len()).is_some_and(|frame| frame.object == last.object) {
             let is_used = |(object, _): &&(ObjectId, _)| frames.iter().any(|frame| frame.object == *object);
             let code = self.code.iter().filter(is_used).cloned().collect();
             let flags = self.flags | if is_whole { stack::WHOLE } else { 0 };

@@ -85,7 +85,7 @@ fn go_as_debian_has_it_and_stripped_and_position_independent() {
 fn a_librarys_code_on_huge_pages() {
     for linker in ["bfd", "lld"] {
         let (_folder, app) = build(&format!(
-            "gcc -O2 -fno-optimize-sibling-calls -fno-toplevel-reorder -DMOVED_BYTES=0x200000 -shared -fPIC -fuse-ld={linker} \
+            "gcc -O2 -fno-optimize-sibling-calls -fno-toplevel-reorder -fno-reorder-functions -DMOVED_BYTES=0x200000 -shared -fPIC -fuse-ld={linker} \
                  -Wl,-z,max-page-size=0x200000 $WORKLOADS/moved_code.c -o libmoved.so
              gcc $PWD/libmoved.so -o app"
         ));

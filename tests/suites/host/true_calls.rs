@@ -125,7 +125,7 @@ fn false_calls(samples: &[Sample]) -> Vec<&[Place]> {
 }
 
 fn count<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
-    samples.into_iter().map(|sample| sample.count as f64).sum()
+    samples.into_iter().map(|sample| sample.count).sum::<u64>() as f64
 }
 
 /// Runs a script in `folder` under both profilers at once. `meanwhile` is called once they have been started.
@@ -163,7 +163,7 @@ fn check(folder: &Path, script: &str, meanwhile: impl FnOnce()) {
     assert!(wrong.is_empty(), "{wrong:x?}");
 
     // One sample may be lost to a full ring, but none at a place where only perf finds the way.
-    let is_ever_whole = |leaf| ours.iter().any(|sample| sample.is_whole && sample.frames.first() == Some(leaf));
+    let is_ever_whole = |leaf: &Place| ours.iter().any(|sample| sample.is_whole && sample.frames.first() == Some(leaf));
     let is_worse = |leaf: &&Place| whole_leaves.contains(leaf) && !is_ever_whole(leaf);
     let worse: HashSet<_> = truncated.iter().filter_map(|sample| sample.frames.first()).filter(is_worse).collect();
     assert!(worse.is_empty(), "perf has whole stacks at {worse:x?}");

@@ -58,6 +58,7 @@ impl Write for Cut {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::binaries::LONGEST_NAME;
 
     #[test]
     fn knows_each_scheme_and_leaves_the_rest() {
@@ -67,5 +68,22 @@ mod tests {
         assert_eq!(demangle(b"_RNvCs1234_4shop3add"), "shop::add");
         assert_eq!(demangle(b"i"), "i");
         assert_eq!(demangle(b"_Z\xff"), "_Z\u{fffd}");
+    }
+
+    #[test]
+    fn a_name_is_shown_though_its_result_type_is_not_understood() {
+        let swap = b"_ZSt4swapI3RowENSt9enable_ifIXsrSt6__and_IJSt6__not_ISt15__is_tuple_likeIT_EESt21is_move_constructibleIS5_E\
+                     St18is_move_assignableIS5_EEE5valueEvE4typeERS5_SF_";
+        assert_eq!(demangle(swap), "std::swap<Row>");
+        assert_eq!(demangle(b"_GLOBAL__sub_I__ZN4shop4cartE"), "_GLOBAL__sub_I_shop::cart");
+    }
+
+    #[test]
+    fn deep_and_long_names_keep_their_ends_and_stay_apart() {
+        let (open, close) = ("I6Branch".repeat(150), "E".repeat(150));
+        let name = |(leaf, method)| demangle(format!("_ZN4Tree{open}I{leaf}E{close}{method}Ev").as_bytes());
+        let names = [("i", "4load"), ("i", "5store"), ("l", "4load")].map(name);
+        assert!(names.iter().all(|name| name.starts_with("Tree<") && name.len() <= LONGEST_NAME), "{names:?}");
+        assert!(names[0].ends_with("::load") && names[1].ends_with("::store") && names[0] != names[2], "{names:?}");
     }
 }

@@ -68,6 +68,34 @@ fn what_dwz_moved_to_a_shared_file() {
 }
 
 #[test]
+fn an_inlined_function_that_dwz_moved_whole() {
+    for standard in ["", "-5"] {
+        let folder = Folder::new();
+        folder.write("inner.h", PROGRAM.lines().take(2).collect::<Vec<_>>().join("\n"));
+        folder.sh(&format!(
+            r#"sed -i '1s/.*/#include "inner.h"/; 2s/.*//' app.c; sed s/shown/other/g app.c > twin.c
+               for name in app twin; do gcc -O1 -g -fcf-protection=none $name.c -o $name; done
+               cp app full; dwz {standard} -m shared -M /shared app twin"#
+        ));
+        assert_eq!(folder.hidden(), with_lines(), "{standard}");
+    }
+}
+
+#[test]
+fn split_dwarf_where_the_compiler_left_it_or_beside_the_binary() {
+    for version in [4, 5] {
+        let folder = Folder::with_app(&format!("-gdwarf-{version} -gsplit-dwarf -fdebug-prefix-map=$PWD=/build"));
+        assert_eq!(folder.hidden(), with_lines(), "{version}");
+        folder.sh("mkdir build; mv *.dwo build");
+        assert_eq!(folder.hidden(), with_lines(), "{version}");
+        folder.sh(&format!(
+            "sed s/inner/stale/g app.c > build/app.c; cd build; gcc -O1 -gdwarf-{version} -gsplit-dwarf app.c -o app"
+        ));
+        assert_eq!(folder.hidden().0, "hidden:2", "the file of another build was used");
+    }
+}
+
+#[test]
 fn a_dwarf_package() {
     let folder = Folder::with_app("-gdwarf-4 -gsplit-dwarf");
     folder.sh("dwp -o app.dwp *.dwo; rm *.dwo");

@@ -66,7 +66,9 @@ fn add<'a, S: UnwindSection<Bytes<'a>>>(rows: &mut Rows, section: &S, bases: &Ba
         let CieOrFde::Fde(partial) = entry else { continue };
         let Ok(function) = partial.parse(S::cie_from_offset) else { continue };
         let Range { start, end } = function.initial_address()..function.end_address();
-        if !rows.add_function(start..end)? || rows.sink.is_none() {
+        // While the kernel resumes a thread, its address is in the padding after the system call.
+        let padding = u64::from(function.is_signal_trampoline() && end % 16 != 0);
+        if !rows.add_function(start..end.saturating_add(padding))? || rows.sink.is_none() {
             continue;
         }
         // arm64's kernels describe only a part of this frame.

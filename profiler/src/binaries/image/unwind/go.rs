@@ -20,6 +20,9 @@ const THREAD: i64 = 48;
 const SAVED_SP: i64 = 56;
 const SAVED_PC: i64 = 64;
 
+/// The functions that a signal handler makes a goroutine call.
+const INJECTED: [&[u8]; 3] = [b"runtime.asyncPreempt", b"runtime.sigpanic", b"runtime.debugCallV2"];
+
 /// Of a function that is read as machine code.
 const MOST_BYTES: u64 = 64 << 10;
 
@@ -53,7 +56,7 @@ pub fn add(rows: &mut Rows) -> Result<()> {
             name => {
                 rows.add(start, |recipe| recipe.only(Rule::LOST))?;
                 for (address, size) in tables.frame_sizes(binary, &function) {
-                    let write = if name == b"runtime.asyncPreempt" { leave_injected } else { leave };
+                    let write = if INJECTED.contains(&name) { leave_injected } else { leave };
                     rows.add(address, |recipe| recipe.entry(|recipe| write(recipe, arch.sp(), size)))?;
                 }
             }
@@ -74,14 +77,14 @@ fn leave(recipe: &mut Recipe, sp: Register, size: i64) -> Option<u64> {
     Some(origin::TABLE)
 }
 
-/// Leaves a call that a signal handler has made up. On arm64 that has first pushed the link register.
+/// Leaves a call that a signal handler has made up, for the very instruction that was interrupted. On arm64 that has first pushed the link register.
 fn leave_injected(recipe: &mut Recipe, sp: Register, size: i64) -> Option<u64> {
-    let origin = leave(recipe, sp, size)?;
-    if recipe.arch == Arch::X86_64 {
-        return Some(origin);
+    leave(recipe, sp, size)?;
+    if recipe.arch == Arch::Arm64 {
+        recipe.load(recipe.arch.lr(), CFA, 0)?;
+        recipe.add(CFA, CFA, 16)?;
     }
-    recipe.load(recipe.arch.lr(), CFA, 0)?;
-    recipe.add(CFA, CFA, 16).map(|()| origin::INTERRUPT)
+    Some(origin::INTERRUPT)
 }
 
 fn loads(instructions: &[Decoded]) -> impl Iterator<Item = (Register, i64)> {

@@ -201,6 +201,19 @@ proptest! {
     }
 }
 
+/// Each jump here is a guess of its own, which runs through all the code after them before it fails. Without a budget that would
+/// be billions of steps.
+#[test]
+fn code_that_is_made_to_waste_time_is_given_up() {
+    let (guesses, slide) = (20_000, 200_000);
+    let jump = |index: usize| [&[0xe9][..], &((guesses - index - 1) as u32 * 5).to_le_bytes()].concat();
+    let bytes = Vec::from_iter((0..guesses).flat_map(jump).chain(vec![0xfc; slide]).chain([0x50, 0xc3]));
+    let code = Code { arch: Arch::X86_64, ranges: &[(0x1000, &bytes)], entries: &[], root: 0 };
+    let mut findings = Vec::new();
+    code.derive(&mut |_, finding| Ok(findings.push(finding))).unwrap();
+    assert!(findings.len() > guesses && findings.iter().all(|&finding| finding == Finding::Unsure));
+}
+
 #[test]
 fn damaged_code_can_be_followed() {
     for path in ["/usr/lib/x86_64-linux-gnu/libc.so.6", "/usr/aarch64-linux-gnu/lib/libc.so.6"] {

@@ -100,7 +100,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let returned = after_call.filter(|_| !self.blocks.all[first].is(flag::AFTER_NORETURN));
 
         let begins_function = |it: Evidence| match it.is_odd {
-            true => it.is_confirmed && (returned.is_none() || is_after_padding),
+            true => it.is_confirmed && block.is(flag::DETACHED),
             false => it.is_confirmed || it.uses_frame && may_assume,
         };
         let as_entry = self.attempt(index, entry, begins_function);
@@ -123,7 +123,9 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 return;
             }
             fits.extend(
-                evidence.filter(|it| !it.is_odd && !it.loses_register && Some(state) != by_difference).map(|_| state),
+                evidence
+                    .filter(|it| !it.is_odd && !it.has_dead_end && !it.loses_register && Some(state) != by_difference)
+                    .map(|_| state),
             );
         }
         // With neither a call nor a return, it is a trap or ends in an indirect jump. Then only its place tells.

@@ -36,7 +36,7 @@ pub struct Code<'a> {
     pub ranges: &'a [(u64, &'a [u8])],
     /// Addresses at which functions are known to begin.
     pub entries: &'a [u64],
-    /// The file's entry point.
+    /// The file's entry point, or 0.
     pub root: u64,
 }
 
@@ -66,7 +66,6 @@ impl<'a> Code<'a> {
         let bytes: usize = self.ranges.iter().map(|(_, bytes)| bytes.len()).sum();
         let blocks = Blocks::of(self, &mut decoder);
         let mut search = Search::new(blocks, decoder, LEAST_STEPS + STEPS_PER_BYTE * bytes as u64);
-        // A library's entry point is often just its first function, which is then found to return.
         if let Some(root) = search.blocks.find(self.root, 0).filter(|_| self.root != 0) {
             search.attempt(root, State::root(), |evidence| !evidence.is_odd);
         }
@@ -101,6 +100,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 _ if block.is(flag::SIGNAL_RETURN) => report(start.saturating_sub(1), Finding::SignalReturn)?,
                 Some(state) if block.is(flag::CHANGES) => self.report_each(index, state, report)?,
                 Some(state) => report(start, Finding::Frame(state))?,
+                // While the kernel resumes the thread, its address is just past the system call.
+                None if index > 0 && self.blocks.all[index - 1].is(flag::SIGNAL_RETURN) => {}
                 None if block.is(flag::PADDING) => report(start, Finding::NoCall)?,
                 None => report(start, Finding::Unsure)?,
             }

@@ -9,11 +9,14 @@ use indexmap::IndexSet;
 use profiler_common::unwind::Arch;
 
 use super::blocks::{Block, Blocks, UNREACHED, flag};
-use super::instruction::{Decoder, Flow};
-use super::state::{Address, State};
+use super::instruction::{Callee, Decoder, Effect, Flow};
+use super::state::{Address, FP, State};
 use super::tracker::Tracker;
 
 const MOST_STATES: usize = 1 << 20;
+const LONGEST_OUTLINED: usize = 12;
+/// Changes to blocks in one search.
+const MOST_CHANGES: usize = 1 << 20;
 
 /// What speaks for and against the state that a search began with.
 #[derive(Clone, Copy, Default)]
@@ -22,8 +25,10 @@ pub struct Evidence {
     pub is_confirmed: bool,
     /// It has led to a call with the stack as that should be, or to an indirect jump with a frame.
     pub uses_frame: bool,
-    /// It has led to what compiled code does not do, or to a fragment that was dropped.
+    /// It has led to what compiled code does not do.
     pub is_odd: bool,
+    /// The code after some call was dropped. Either that call never returns, or the state is wrong.
+    pub has_dead_end: bool,
     /// It has led out of the function with a preserved register that was not restored.
     pub loses_register: bool,
     pub traps: bool,
@@ -45,6 +50,8 @@ pub struct Search<'a, D> {
     /// The state in which the last contradiction was met, and the one that is known there.
     pub clash: Option<(State, State)>,
     evidence: Evidence,
+    /// The fragment seems to have run on into another function.
+    has_strayed: bool,
     /// Blocks as they were before the search changed them.
     undo: Vec<(usize, Block)>,
     pending: Vec<usize>,
@@ -54,9 +61,9 @@ pub struct Search<'a, D> {
 
 impl<'a, D: Decoder<'a>> Search<'a, D> {
     pub fn new(blocks: Blocks<'a>, decoder: D, budget: u64) -> Self {
-        let (states, clash, evidence, undo, pending, continuations) = Default::default();
+        let (states, clash, evidence, has_strayed, undo, pending, continuations) = Default::default();
         let tracker = Tracker::new(D::ARCH);
-        Self { blocks, states, decoder, tracker, budget, clash, evidence, undo, pending, continuations }
+        Self { blocks, states, decoder, tracker, budget, clash, evidence, has_strayed, undo, pending, continuations }
     }
 
     pub fn state(&self, number: u32) -> Option<State> {
@@ -69,7 +76,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let is_possible = self.fragment(block, state, false);
         while let Some(next) = self.continuations.iter_mut().find_map(Vec::pop) {
             let state = self.state(self.blocks.all[next.block].before).unwrap_or_default();
-            self.evidence.is_odd |= !self.fragment(next.block, state, next.is_after_proper_call);
+            self.evidence.has_dead_end |= !self.fragment(next.block, state, next.is_after_proper_call);
         }
         if is_possible && accept(self.evidence) {
             self.undo.drain(..).for_each(|(index, _)| self.blocks.all[index].flags &= !flag::TENTATIVE);
@@ -87,16 +94,16 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         &mut self.blocks.all[index]
     }
 
-    /// Says whether the fragment was kept. If it `is_strict`, anything odd is taken for a contradiction.
+    /// Says whether the fragment was kept. If it `is_strict`, one that seems to have strayed is not.
     fn fragment(&mut self, first: usize, state: State, is_strict: bool) -> bool {
         let (undo, lens, before) = (self.undo.len(), self.continuations.each_ref().map(Vec::len), self.evidence);
-        self.evidence.is_odd = false;
+        self.has_strayed = false;
         let mut outcome = self.arrive(first, state, UNREACHED);
         while let Some(block) = outcome.and_then(|()| self.pending.pop()) {
             outcome = self.follow(block);
         }
-        if outcome.is_some() && !(is_strict && self.evidence.is_odd) {
-            self.evidence.is_odd |= before.is_odd;
+        if outcome.is_some() && !(is_strict && self.has_strayed) {
+            self.evidence.is_odd |= self.has_strayed;
             return true;
         }
         self.take_back(undo);
@@ -144,6 +151,11 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let state = self.tracker.at_jump(are_equal);
         match target.filter(|&target| !self.blocks.all[target].is(flag::ENTRY | flag::OUTSIDE | flag::SIGNAL_RETURN)) {
             Some(target) => self.arrive(target, state, likely),
+            // Hand-written code may jump to a function that never returns, whatever it has on the stack.
+            None if target.is_none() && !state.is_frameless(D::ARCH) => {
+                self.has_strayed |= state.knows_stack_pointer();
+                Some(())
+            }
             None => self.leave(state.is_frameless(D::ARCH)),
         }
     }
@@ -156,6 +168,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     }
 
     fn follow(&mut self, index: usize) -> Option<()> {
+        (self.undo.len() < MOST_CHANGES).then_some(())?;
         let number = self.blocks.all[index].state;
         self.tracker.begin(self.state(number)?);
         let (mut address, mut next) = (self.blocks.address(index), index + 1);
@@ -176,7 +189,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             if state.sp.and_then(|sp| sp.above(Address::CFA)) > Some(0) {
                 return None;
             }
-            self.evidence.is_odd |= self.tracker.is_odd;
+            self.evidence.is_odd |= self.tracker.overwrites_register;
+            self.has_strayed |= self.tracker.saves_again;
             self.blocks.all[index].flags |= if self.tracker.has_changed { flag::CHANGES } else { 0 };
             match instruction.flow {
                 Flow::Next | Flow::Nop if !is_last => {}
@@ -218,12 +232,37 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         Some(())
     }
 
+    /// To save space, LLVM moves a part of the prologue that several functions share into a function of its own. That works on
+    /// its caller's frame, and sets the frame pointer.
+    fn follow_outlined_prologue(&mut self, callee: u64, near: usize) -> Option<()> {
+        let state = self.tracker.state;
+        (D::ARCH == Arch::Arm64 && state.saved[FP].is_some() && state.intact >> FP & 1 != 0).then_some(())?;
+        self.decoder.seek(self.blocks.code(self.blocks.find(callee, near)?), callee);
+        let mut effects = Vec::new();
+        for _ in 0..LONGEST_OUTLINED {
+            match self.decoder.decode()?.flow {
+                Flow::Next => self.decoder.effects(|effect| effects.push(effect)),
+                Flow::Return(_)
+                    if effects.iter().any(|it| matches!(it, Effect::Add { to, .. } if *to == D::ARCH.fp())) =>
+                {
+                    effects.into_iter().for_each(|effect| self.tracker.apply(effect));
+                    return Some(());
+                }
+                _ => break,
+            }
+        }
+        None
+    }
+
     fn call(&mut self, flow: Flow, next: usize, is_adjacent: bool, likely: u32) -> Option<()> {
         let is_call = flow != Flow::SystemCall && !self.tracker.state.is_root();
         let is_after_proper_call = is_call && self.tracker.may_call();
         self.evidence.uses_frame |= is_after_proper_call;
-        self.evidence.is_odd |= is_call && !is_after_proper_call;
+        self.has_strayed |= is_call && !is_after_proper_call;
         if is_call {
+            if let Flow::Call(Callee::At(callee)) = flow {
+                self.follow_outlined_prologue(callee, next);
+            }
             self.tracker.return_from_call();
         } else {
             self.tracker.state.is_after_system_call = true;

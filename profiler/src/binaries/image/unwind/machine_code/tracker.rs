@@ -10,8 +10,10 @@ pub struct Tracker {
     pub state: State,
     /// Whether the state has changed since this was last cleared.
     pub has_changed: bool,
-    /// It has seen what compiled code would not do in this state.
-    pub is_odd: bool,
+    /// It has seen a preserved register written before it was saved, which only hand-written code does.
+    pub overwrites_register: bool,
+    /// It has seen registers saved that had been saved already, which is how the next function would begin.
+    pub saves_again: bool,
     /// The set of registers that hold a known number, and the numbers. Large frames on arm64 are made with one.
     has_constant: u32,
     constants: [i64; 32],
@@ -27,11 +29,22 @@ impl Tracker {
             preserved(arch).iter().position(|&it| usize::from(it) == register).map(|index| index as u8)
         });
         let (state, constants) = Default::default();
-        Self { arch, state, has_changed: false, is_odd: false, has_constant: 0, constants, compared: None, indices }
+        Self {
+            arch,
+            state,
+            has_changed: false,
+            overwrites_register: false,
+            saves_again: false,
+            has_constant: 0,
+            constants,
+            compared: None,
+            indices,
+        }
     }
 
     pub fn begin(&mut self, state: State) {
-        (self.state, self.has_changed, self.is_odd, self.has_constant, self.compared) = (state, false, false, 0, None);
+        (self.state, self.has_constant, self.compared) = (state, 0, None);
+        (self.has_changed, self.overwrites_register, self.saves_again) = (false, false, false);
     }
 
     fn index(&self, register: Register) -> Option<usize> {
@@ -110,7 +123,7 @@ impl Tracker {
         self.has_changed |= state.link_registers >> register & 1 != 0;
         state.link_registers &= !(1 << register);
         if let Some(index) = index.filter(|index| state.intact >> index & 1 != 0) {
-            self.is_odd |= state.saved[index].is_none();
+            self.overwrites_register |= state.saved[index].is_none();
             state.intact &= !(1 << index);
             self.has_changed = true;
         }
@@ -171,8 +184,8 @@ impl Tracker {
     fn store(&mut self, from: Register, slot: Address) {
         let (index, value) = (self.index(from), self.state.pointer(self.arch, from));
         let is_link = self.state.link_registers >> from & 1 != 0;
-        // Both are how the next function would begin.
-        self.is_odd |= from == self.arch.lr() && !is_link || from == self.arch.fp() && self.state.has_frame_record();
+        self.saves_again |=
+            from == self.arch.lr() && !is_link || from == self.arch.fp() && self.state.has_frame_record();
         let state = &mut self.state;
         self.has_changed |= state.spill.take_if(|(place, _)| *place == slot).is_some();
         if is_link && state.link_slot.is_none() {
