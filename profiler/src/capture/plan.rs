@@ -76,7 +76,7 @@ pub struct Tuning {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Unwind {
-    /// By .eh_frame, and by frame pointers where there is none
+    /// By unwind tables, which are derived from the machine code where a file has none
     Auto,
     /// By frame pointers alone
     Fp,

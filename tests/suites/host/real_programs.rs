@@ -158,7 +158,7 @@ fn the_compiler_in_a_second_build() {
         record_command(&["sh", "-ec", script, site.folder.path().to_str().unwrap(), second.dir().to_str().unwrap()]);
     let compiles = |stack: &Stack| stack.comm == "cc1" && stack.cgroup == second.path();
     profile.assert_among(compiles, 0.9, |stack| stack.has("main"));
-    profile.assert_among(compiles, 0.97, |stack| !stack.has("[truncated]"));
+    profile.assert_among(compiles, 0.99, |stack| !stack.is_truncated());
     profile.assert_among(compiles, 0.99, |stack| stack.user_leaf() != "[unknown]");
 }
 
@@ -180,4 +180,13 @@ fn a_perf_map_is_found_in_namespaces_of_its_own() {
     let command = ["--", "unshare", "--pid", "--fork", "--mount-proc", "sh", "-ec", script, program];
     let profile = capture([&["record", "-F", "999", "--runtimes", "none"][..], &command].concat());
     profile.assert_share(0.6, |stack| stack.user_leaf().contains("fibonacci"));
+}
+
+/// They have no unwind tables, keep no register for their callers, and take their own arguments off the stack.
+#[test]
+fn v8s_built_ins_are_followed_as_native_code() {
+    let program =
+        "while (process.cpuUsage().user < 1e6) Array.from({ length: 20000 }, (_, n) => `${n * 7919 % 1009}`).sort()";
+    let profile = capture(["record", "-F", "999", "--runtimes", "none", "--", "node", "--jitless", "-e", program]);
+    profile.assert_share(0.97, |stack| !stack.is_truncated());
 }

@@ -50,25 +50,27 @@ pub struct Dwarf {
     split_files: RefCell<HashMap<u64, Option<Part>>>,
 }
 
-/// Those that only describe variables or macros are large, and are not inflated.
-fn section(file: &Part, id: SectionId, name: Option<&str>) -> Result<Reader> {
-    use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    let name =
-        name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes));
+fn section(file: &Part, name: Option<&str>) -> Result<Reader> {
     Ok(Reader::new(Contents(name.map_or(Ok(Default::default()), |name| file.inflated(name))?), LittleEndian))
+}
+
+/// The sections that only describe variables, types or macros are large, and are not inflated.
+fn name_if_needed(id: SectionId) -> Option<&'static str> {
+    use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
+    (!matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes)).then(|| id.name())
 }
 
 impl Dwarf {
     /// `shared` is the file into which `dwz` has moved a part of it.
     pub fn open(file: &Part, shared: Option<&Part>, package: Option<&Part>) -> Result<Self> {
-        let load = |file| gimli::Dwarf::load(|id| section(file, id, Some(id.name())));
+        let load = |file| gimli::Dwarf::load(|id| section(file, name_if_needed(id)));
         let mut dwarf = load(file)?;
         if let Some(shared) = shared {
             dwarf.set_sup(load(shared)?);
         }
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
-        let empty = section(file, SectionId::DebugInfo, None)?;
-        let package = package.map(|package| DwarfPackage::load(|id| section(package, id, id.dwo_name()), empty));
+        let empty = section(file, None)?;
+        let package = package.map(|package| DwarfPackage::load(|id| section(package, id.dwo_name()), empty));
         Ok(Self {
             context: Context::from_dwarf(dwarf)?,
             package: package.transpose()?,
@@ -98,7 +100,7 @@ impl Dwarf {
     fn split_unit(&self, load: &SplitDwarfLoad<Reader>) -> Option<Arc<gimli::Dwarf<Reader>>> {
         let loose = || {
             let file = self.split_files.borrow_mut().get_mut(&load.dwo_id.0)?.take()?;
-            let mut dwarf = gimli::Dwarf::load(|id| section(&file, id, id.dwo_name())).ok()?;
+            let mut dwarf = gimli::Dwarf::load(|id| section(&file, id.dwo_name())).ok()?;
             dwarf.make_dwo(&load.parent);
             // The source file may have been compiled again since.
             (dwarf.unit(dwarf.units().next().ok()??).ok()?.dwo_id == Some(load.dwo_id)).then_some(dwarf)

@@ -150,6 +150,7 @@ impl<'a, 'sink> Rows<'a, 'sink> {
             Finding::Frame(state) => recipe.entry(|recipe| state.write(recipe)),
             Finding::SignalReturn => recipe.signal(),
             Finding::NoCall => recipe.only(Rule::PLANTED),
+            Finding::InFrameChain => recipe.only(Rule::GUESS),
             Finding::Unsure => recipe.only(Rule::LOST),
         })
     }

@@ -116,9 +116,9 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let mut fits = Vec::new();
         for state in candidates.filter(|state| state.is_usable() && *state != entry).collect::<IndexSet<_>>() {
             // The padding after a call is run if that returns.
-            let evidence = self.attempt(if Some(state) == returned { first } else { index }, state, |it| {
-                it.is_confirmed && !it.loses_register
-            });
+            let returns = Some(state) == returned;
+            let is_sure = |it: Evidence| it.is_confirmed && (returns || !it.loses_register);
+            let evidence = self.attempt(if returns { first } else { index }, state, is_sure);
             if self.is_reached(index) {
                 return;
             }

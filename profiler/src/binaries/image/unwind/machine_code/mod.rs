@@ -47,6 +47,8 @@ pub enum Finding {
     SignalReturn,
     /// No return address that a call has left is looked up here.
     NoCall,
+    /// Nothing is known, but that it lies in a function which keeps a frame pointer.
+    InFrameChain,
     Unsure,
 }
 
@@ -83,7 +85,7 @@ impl<'a> Code<'a> {
 impl<'a, D: Decoder<'a>> Search<'a, D> {
     fn report(mut self, report: Report) -> Result<Vec<Range<u64>>> {
         let mut functions: Vec<Range<u64>> = Vec::new();
-        let mut is_open = false;
+        let (mut is_open, mut keeps_chain) = (false, false);
         for index in 0..self.blocks.all.len() {
             let (block, start) = (self.blocks.all[index], self.blocks.address(index));
             if block.is(flag::OUTSIDE) {
@@ -93,6 +95,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             let (next, end) = (self.blocks.all[index + 1], self.blocks.address(index + 1));
             if block.is(flag::ENTRY | flag::GUESSED_ENTRY) || !std::mem::replace(&mut is_open, true) {
                 functions.push(start..end);
+                keeps_chain = self.makes_frame_record(index);
             }
             functions.last_mut().into_iter().for_each(|function| function.end = end);
             is_open = true;
@@ -103,7 +106,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 // While the kernel resumes the thread, its address is just past the system call.
                 None if index > 0 && self.blocks.all[index - 1].is(flag::SIGNAL_RETURN) => {}
                 None if block.is(flag::PADDING) => report(start, Finding::NoCall)?,
-                None => report(start, Finding::Unsure)?,
+                None => report(start, if keeps_chain { Finding::InFrameChain } else { Finding::Unsure })?,
             }
             // A library for fibers plants the address of a label. The last byte of a jump is never that of an instruction.
             let ends_in_ret = D::ARCH == Arch::X86_64 && self.blocks.code(index)[(end - start - 1) as usize] == 0xc3;
@@ -117,6 +120,19 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             }
         }
         Ok(functions)
+    }
+
+    /// Whether a function that began at this block would soon have set its frame pointer.
+    fn makes_frame_record(&mut self, index: usize) -> bool {
+        self.decoder.seek(self.blocks.code(index), self.blocks.address(index));
+        self.tracker.begin(State::entry(D::ARCH));
+        for _ in 0..4 {
+            if self.decoder.decode().is_none_or(|instruction| instruction.flow != Flow::Next) {
+                break;
+            }
+            self.decoder.effects(|effect| self.tracker.apply(effect));
+        }
+        self.tracker.state.has_frame_record()
     }
 
     fn report_each(&mut self, index: usize, state: State, report: Report) -> Result<()> {

@@ -258,7 +258,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let is_call = flow != Flow::SystemCall && !self.tracker.state.is_root();
         let is_after_proper_call = is_call && self.tracker.may_call();
         self.evidence.uses_frame |= is_after_proper_call;
-        self.has_strayed |= is_call && !is_after_proper_call;
+        // Some compilers never align the stack. With a frame record, the next function would show by its prologue.
+        self.has_strayed |= is_call && !is_after_proper_call && !self.tracker.state.has_frame_record();
         if is_call {
             if let Flow::Call(Callee::At(callee)) = flow {
                 self.follow_outlined_prologue(callee, next);
