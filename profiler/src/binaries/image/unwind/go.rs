@@ -140,6 +140,11 @@ fn leave_cgo_call(recipe: &mut Recipe, after: &[Decoded], size: i64) -> Option<u
     leave(recipe, TEMPORARY, size)
 }
 
+/// What holds at `address`, by a list of where each value begins to.
+fn at<T: Copy>(changes: &[(u64, T)], address: u64) -> Option<T> {
+    changes[..changes.partition_point(|&(from, _)| from <= address)].last().map(|&(_, value)| value)
+}
+
 fn add_assembly(
     rows: &mut Rows,
     tables: &Tables,
@@ -148,15 +153,13 @@ fn add_assembly(
     current: Option<i64>,
 ) -> Result<()> {
     let (arch, start) = (rows.recipe.arch, function.addresses.start);
-    let mut findings = vec![(start, Finding::Unsure)];
-    let alone = Code { arch, ranges: &[(start, code)], entries: &[start], root: 0 };
-    alone.derive(&mut |address, finding| Ok(findings.push((address, finding))))?;
+    let findings = Code { arch, ranges: &[(start, code)], entries: &[start], root: 0 }.findings();
     let sizes: Vec<_> = tables.frame_sizes(rows.binary, function).collect();
     let instructions = machine_code::instructions(arch, code, start);
     let mut has_called = false;
     for (index, &Decoded { address, flow, .. }) in instructions.iter().enumerate() {
-        let finding = findings[findings.partition_point(|&(from, _)| from <= address) - 1].1;
-        let size = sizes[..sizes.partition_point(|&(from, _)| from <= address)].last().map_or(0, |&(_, size)| size);
+        let finding = at(&findings, address).unwrap_or(Finding::Unsure);
+        let size = at(&sizes, address).unwrap_or(0);
         let (has_switched, is_usable) = match finding {
             Finding::Frame(state) => (!state.knows_stack_pointer(), state.is_usable()),
             _ => (false, false),

@@ -88,8 +88,11 @@ fn at<T>(rows: &BTreeMap<u64, T>, address: u64) -> &T {
 /// Says whether enough are the same, and few enough wrong.
 fn compare(path: &str) -> bool {
     let binary = Part::map(&File::open(path).unwrap_or_else(|error| panic!("{path}: {error}"))).unwrap();
-    let (arch, mut compilers, mut derived) = (binary.headers.arch().unwrap(), BTreeMap::new(), BTreeMap::new());
-    let mut sink = |address, entry: &[u64]| Ok(drop(compilers.insert(address, entry.to_vec())));
+    let (arch, mut compilers) = (binary.headers.arch().unwrap(), BTreeMap::new());
+    let mut sink = |address, entry: &[u64]| {
+        compilers.insert(address, entry.to_vec());
+        Ok(())
+    };
     let mut rows = Rows::new(&binary, Some(&mut sink)).unwrap();
     rows.stage(call_frames::add_eh_frame).unwrap();
     let (text, functions) = (binary.headers.section(".text").unwrap(), rows.functions);
@@ -98,7 +101,7 @@ fn compare(path: &str) -> bool {
     let (entries, ranges) =
         (Vec::from_iter(exported.map(|it| it.address)), [(text.addresses.start, text.of(binary.bytes()))]);
     let code = Code { arch, ranges: &ranges, entries: &entries, root: binary.headers.entry };
-    code.derive(&mut |address, finding| Ok(_ = derived.insert(address, finding))).unwrap();
+    let derived = BTreeMap::from_iter(code.findings());
 
     let (mut counts, mut misses) = ([0; 3], BTreeMap::<_, (u64, u32)>::new());
     for function in functions.iter().filter(|function| text.addresses.contains(&function.start)) {
@@ -209,9 +212,8 @@ fn code_that_is_made_to_waste_time_is_given_up() {
     let jump = |index: usize| [&[0xe9][..], &((guesses - index - 1) as u32 * 5).to_le_bytes()].concat();
     let bytes = Vec::from_iter((0..guesses).flat_map(jump).chain(vec![0xfc; slide]).chain([0x50, 0xc3]));
     let code = Code { arch: Arch::X86_64, ranges: &[(0x1000, &bytes)], entries: &[], root: 0 };
-    let mut findings = Vec::new();
-    code.derive(&mut |_, finding| Ok(findings.push(finding))).unwrap();
-    assert!(findings.len() > guesses && findings.iter().all(|&finding| finding == Finding::Unsure));
+    let findings = code.findings();
+    assert!(findings.len() > guesses && findings.iter().all(|&(_, finding)| finding == Finding::Unsure));
 }
 
 #[test]

@@ -61,11 +61,10 @@ impl<'a> Decoder<'a> for Arm64<'a> {
 
     fn effects(&mut self, mut apply: impl FnMut(Effect)) {
         match self.last {
-            Some(last) => {
-                if arithmetic(&last).map(&mut apply).is_none() {
-                    transfers(&last, &mut apply);
-                }
-            }
+            Some(last) => match arithmetic(&last) {
+                Some(effect) => apply(effect),
+                None => transfers(&last, &mut apply),
+            },
             // Of SVE's instructions, only `addvl` and `addpl` write the stack pointer.
             None if self.word & 0xffa0_f000 == 0x0420_5000 => apply(Effect::Clobber(self.word as u8 & 31)),
             None => {}

@@ -64,6 +64,17 @@ impl<'a> Code<'a> {
         }
     }
 
+    /// All that it finds, for code that is small.
+    pub fn findings(&self) -> Vec<(u64, Finding)> {
+        let mut findings = Vec::new();
+        // Only a report can fail.
+        let _ = self.derive(&mut |address, finding| {
+            findings.push((address, finding));
+            Ok(())
+        });
+        findings
+    }
+
     fn search<D: Decoder<'a>>(&self, mut decoder: D) -> Search<'a, D> {
         let bytes: usize = self.ranges.iter().map(|(_, bytes)| bytes.len()).sum();
         let blocks = Blocks::of(self, &mut decoder);
