@@ -121,7 +121,7 @@ pub fn deriving_rules() {
     let libraries = fs::read_dir(compiler).unwrap().flatten().map(|entry| entry.path());
     let large = libraries.filter(|path| path.symlink_metadata().unwrap().len() > 100_000_000);
     table("File | MB | MB of code | CPU s from its tables | From its code | Peak MB, with the mapped file");
-    for file in [cc1.into()].into_iter().chain(large) {
+    for file in [cc1.into(), "/usr/bin/node".into()].into_iter().chain(large) {
         let (whole, bare) = (folder.path().join("whole"), folder.path().join("bare"));
         let mut bytes = fs::read(&file).unwrap();
         fs::write(&whole, &bytes).unwrap();

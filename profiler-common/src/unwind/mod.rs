@@ -20,23 +20,28 @@ pub enum Arch {
 pub type Register = u8;
 
 impl Arch {
+    #[inline(always)]
     const fn choose(self, x86: Register, arm: Register) -> Register {
         if matches!(self, Self::X86_64) { x86 } else { arm }
     }
 
+    #[inline(always)]
     pub const fn pc(self) -> Register {
         self.choose(16, 32)
     }
 
+    #[inline(always)]
     pub const fn sp(self) -> Register {
         self.choose(19, 31)
     }
 
+    #[inline(always)]
     pub const fn fp(self) -> Register {
         self.choose(4, 29)
     }
 
     /// The link register. x86 has none, so this is a word that holds no register.
+    #[inline(always)]
     pub const fn lr(self) -> Register {
         self.choose(15, 30)
     }

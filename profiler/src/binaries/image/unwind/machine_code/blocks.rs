@@ -63,6 +63,9 @@ impl Block {
 /// In rising order. The last is always outside.
 pub struct Blocks<'a> {
     pub all: Vec<Block>,
+    /// For each stretch of `1 << index_shift` bytes, the first block that does not lie before it.
+    index: Vec<u32>,
+    index_shift: u32,
     base: u64,
     ranges: &'a [(u64, &'a [u8])],
 }
@@ -87,7 +90,8 @@ impl<'a> Blocks<'a> {
             bytes <= MOST_BYTES && (start - base).saturating_add(code.len() as u64) < u32::MAX.into()
         };
         let ranges = &code.ranges[..code.ranges.iter().take_while(fits).count()];
-        let (mut blocks, mut sweep) = (Self { all: Vec::new(), base, ranges }, Sweep::default());
+        let (mut blocks, mut sweep) =
+            (Self { all: Vec::new(), index: Vec::new(), index_shift: 0, base, ranges }, Sweep::default());
         let mut entries: Vec<u64> = code.entries.iter().copied().filter(|&entry| blocks.holds(entry)).collect();
         entries.sort_unstable();
         entries.iter().for_each(|&entry| blocks.mark(&mut sweep, entry, flag::ENTRY));
@@ -127,14 +131,22 @@ impl<'a> Blocks<'a> {
         self.range_at(self.address(index)).unwrap_or_default()
     }
 
-    /// The block that begins at `address`, which is most likely `near` this one.
-    pub fn find(&self, address: u64, near: usize) -> Option<usize> {
+    /// The block that begins at `address`.
+    pub fn find(&self, address: u64) -> Option<usize> {
         let start = u32::try_from(address.checked_sub(self.base)?).ok()?;
-        let around = near.saturating_sub(32)..(near + 32).min(self.all.len());
-        let is_near = self.all.get(around.start)?.start <= start && start <= self.all[around.end - 1].start;
-        let among = if is_near { around } else { 0..self.all.len() };
-        let index = among.start + self.all[among].binary_search_by_key(&start, |block| block.start).ok()?;
+        let [first, end] = self.index.get((start >> self.index_shift) as usize..)?.first_chunk()?.map(|it| it as usize);
+        let index = first + self.all[first..end].binary_search_by_key(&start, |block| block.start).ok()?;
         (!self.all[index].is(flag::OUTSIDE)).then_some(index)
+    }
+
+    fn make_index(&mut self) {
+        let last = self.all.last().map_or(0, |block| block.start);
+        // About four blocks for each stretch.
+        self.index_shift = (u64::from(last) * 4 / (self.all.len() as u64 + 1)).clamp(1, 1 << 31).ilog2();
+        for (number, block) in (0..).zip(&self.all) {
+            self.index.resize((block.start >> self.index_shift) as usize + 1, number);
+        }
+        self.index.push(self.all.len() as u32);
     }
 
     /// The first block from `index` on that is no padding.
@@ -217,17 +229,18 @@ impl<'a> Blocks<'a> {
         };
         self.all = marks.chunk_by(|a, b| a >> 32 == b >> 32).map(block).collect();
         drop(marks);
+        self.make_index();
 
         let entries: Vec<u32> =
             self.all.iter().filter(|block| block.is(flag::ENTRY)).map(|block| block.start).collect();
-        // Both lists are in the order of the code, so the next answer lies near the last.
-        let (mut function, mut near) = (0, 0);
+        // Both lists are in the order of the code.
+        let mut function = 0;
         for (from, to) in jumps {
             function += entries[function..].iter().take_while(|&&entry| entry <= from).count();
             let is_far =
                 function > 0 && to < entries[function - 1] || entries.get(function).is_some_and(|&next| next <= to);
-            if is_far && let Some(target) = self.find(self.base + u64::from(to), near) {
-                (self.all[target].flags, near) = (self.all[target].flags | flag::FAR_TARGET, target);
+            if is_far && let Some(target) = self.find(self.base + u64::from(to)) {
+                self.all[target].flags |= flag::FAR_TARGET;
             }
         }
         self.mark_noreturn(calls);

@@ -72,11 +72,12 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 }
                 let is_start = block.is(flag::DETACHED | flag::AFTER_NORETURN) || block.before != UNREACHED;
                 if round == Round::Orphans && is_start && block.is(flag::FAR_TARGET) {
-                    self.attempt(index, State::entry(D::ARCH), |it| {
+                    self.attempt(index, State::entry(D::ARCH), false, |it| {
                         it.is_confirmed && !it.is_odd && !it.loses_register
                     });
                     self.note_entry(index, &around);
-                } else if is_start || round == Round::Last {
+                } else if round == Round::Last || is_start && (round == Round::Confirmed) == block.is(flag::FAR_TARGET)
+                {
                     self.guess(index, &around, is_start && (round == Round::Last || !block.is(flag::TARGET)));
                 }
                 if self.is_reached(index) {
@@ -99,11 +100,11 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             self.state(self.blocks.all[first].before).filter(|_| self.blocks.all[first].is(flag::AFTER_CALL));
         let returned = after_call.filter(|_| !self.blocks.all[first].is(flag::AFTER_NORETURN));
 
-        let begins_function = |it: Evidence| match it.is_odd {
-            true => it.is_confirmed && block.is(flag::DETACHED),
-            false => it.is_confirmed || it.uses_frame && may_assume,
-        };
-        let as_entry = self.attempt(index, entry, begins_function);
+        let is_aligned = self.blocks.address(index).is_multiple_of(16);
+        let may_be_hand_written =
+            block.is(flag::DETACHED) && (is_aligned || is_after_padding || D::ARCH == Arch::Arm64);
+        let begins_function = |it: Evidence| it.is_confirmed || it.uses_frame && may_assume && !it.is_odd;
+        let as_entry = self.attempt(index, entry, may_be_hand_written, begins_function);
         if self.is_reached(index) {
             return self.note_entry(index, around);
         }
@@ -118,7 +119,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             // The padding after a call is run if that returns.
             let returns = Some(state) == returned;
             let is_sure = |it: Evidence| it.is_confirmed && (returns || !it.loses_register);
-            let evidence = self.attempt(if returns { first } else { index }, state, is_sure);
+            let evidence = self.attempt(if returns { first } else { index }, state, returns, is_sure);
             if self.is_reached(index) {
                 return;
             }
@@ -131,7 +132,6 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         // With neither a call nor a return, it is a trap or ends in an indirect jump. Then only its place tells.
         let is_case =
             around.switch.is_some_and(|switch| !switch.is_frameless(D::ARCH)) || as_entry.is_some_and(|it| it.traps);
-        let is_aligned = self.blocks.address(index).is_multiple_of(16);
         let may_be_entry = as_entry.is_some_and(|it| !it.is_odd)
             && !is_case
             && (is_aligned || D::ARCH == Arch::Arm64 || fits.is_empty());
@@ -142,14 +142,14 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         match fits.iter().find(|&&state| Some(state) == around.body).or(fits.first()) {
             _ if !may_assume => {}
             _ if may_be_entry => self.assume_entry(index, around),
-            Some(&state) if may_be_inside => _ = self.attempt(index, state, |_| true),
+            Some(&state) if may_be_inside => _ = self.attempt(index, state, true, |_| true),
             None if has_no_other_way => self.assume_entry(index, around),
             _ => {}
         }
     }
 
     fn assume_entry(&mut self, index: usize, around: &Surroundings) {
-        self.attempt(index, State::entry(D::ARCH), |_| true);
+        self.attempt(index, State::entry(D::ARCH), true, |_| true);
         self.note_entry(index, around);
     }
 

@@ -79,13 +79,13 @@ impl<'a> Code<'a> {
         let bytes: usize = self.ranges.iter().map(|(_, bytes)| bytes.len()).sum();
         let blocks = Blocks::of(self, &mut decoder);
         let mut search = Search::new(blocks, decoder, LEAST_STEPS + STEPS_PER_BYTE * bytes as u64);
-        if let Some(root) = search.blocks.find(self.root, 0).filter(|_| self.root != 0) {
-            search.attempt(root, State::root(), |evidence| !evidence.is_odd);
+        if let Some(root) = search.blocks.find(self.root).filter(|_| self.root != 0) {
+            search.attempt(root, State::root(), false, |evidence| !evidence.is_odd);
         }
         for index in 0..search.blocks.all.len() {
             let block = search.blocks.all[index];
             if block.is(flag::ENTRY) && !block.is(flag::SIGNAL_RETURN) && block.state == UNREACHED {
-                search.attempt(index, State::entry(self.arch), |_| true);
+                search.attempt(index, State::entry(self.arch), true, |_| true);
             }
         }
         search.guess_the_rest();
@@ -97,10 +97,12 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     fn report(mut self, report: Report) -> Result<Vec<Range<u64>>> {
         let mut functions: Vec<Range<u64>> = Vec::new();
         let (mut is_open, mut keeps_chain) = (false, false);
+        // The number of the state that was last reported, if that still holds.
+        let mut holding = UNREACHED;
         for index in 0..self.blocks.all.len() {
             let (block, start) = (self.blocks.all[index], self.blocks.address(index));
             if block.is(flag::OUTSIDE) {
-                is_open = false;
+                (is_open, holding) = (false, UNREACHED);
                 continue;
             }
             let (next, end) = (self.blocks.all[index + 1], self.blocks.address(index + 1));
@@ -110,9 +112,14 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
             }
             functions.last_mut().into_iter().for_each(|function| function.end = end);
             is_open = true;
+            let continues = std::mem::replace(
+                &mut holding,
+                if block.is(flag::CHANGES | flag::SIGNAL_RETURN) { UNREACHED } else { block.state },
+            ) == block.state;
             match self.state(block.state) {
                 _ if block.is(flag::SIGNAL_RETURN) => report(start.saturating_sub(1), Finding::SignalReturn)?,
                 Some(state) if block.is(flag::CHANGES) => self.report_each(index, state, report)?,
+                Some(_) if continues => {}
                 Some(state) => report(start, Finding::Frame(state))?,
                 // While the kernel resumes the thread, its address is just past the system call.
                 None if index > 0 && self.blocks.all[index - 1].is(flag::SIGNAL_RETURN) => {}
@@ -128,6 +135,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 && !block.is(flag::PADDING)
             {
                 report(end - 1, Finding::NoCall)?;
+                holding = UNREACHED;
             }
         }
         Ok(functions)

@@ -52,6 +52,7 @@ pub struct Search<'a, D> {
     evidence: Evidence,
     /// The fragment seems to have run on into another function.
     has_strayed: bool,
+    may_be_odd: bool,
     /// Blocks as they were before the search changed them.
     undo: Vec<(usize, Block)>,
     pending: Vec<usize>,
@@ -61,9 +62,22 @@ pub struct Search<'a, D> {
 
 impl<'a, D: Decoder<'a>> Search<'a, D> {
     pub fn new(blocks: Blocks<'a>, decoder: D, budget: u64) -> Self {
-        let (states, clash, evidence, has_strayed, undo, pending, continuations) = Default::default();
+        let (states, clash, evidence, has_strayed, may_be_odd, undo, pending, continuations) = Default::default();
         let tracker = Tracker::new(D::ARCH);
-        Self { blocks, states, decoder, tracker, budget, clash, evidence, has_strayed, undo, pending, continuations }
+        Self {
+            blocks,
+            states,
+            decoder,
+            tracker,
+            budget,
+            clash,
+            evidence,
+            has_strayed,
+            may_be_odd,
+            undo,
+            pending,
+            continuations,
+        }
     }
 
     pub fn state(&self, number: u32) -> Option<State> {
@@ -71,8 +85,15 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
     }
 
     /// Follows all that `block` leads to if it has `state`, and keeps the outcome if `accept` says so.
-    pub fn attempt(&mut self, block: usize, state: State, accept: impl FnOnce(Evidence) -> bool) -> Option<Evidence> {
-        (self.evidence, self.clash) = (Evidence::default(), None);
+    /// Most wrong guesses soon lead to something odd. Unless the code `may_be_odd`, the search ends there.
+    pub fn attempt(
+        &mut self,
+        block: usize,
+        state: State,
+        may_be_odd: bool,
+        accept: impl FnOnce(Evidence) -> bool,
+    ) -> Option<Evidence> {
+        (self.evidence, self.clash, self.may_be_odd) = (Evidence::default(), None, may_be_odd);
         let is_possible = self.fragment(block, state, false);
         while let Some(next) = self.continuations.iter_mut().find_map(Vec::pop) {
             let state = self.state(self.blocks.all[next.block].before).unwrap_or_default();
@@ -100,7 +121,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         self.has_strayed = false;
         let mut outcome = self.arrive(first, state, UNREACHED);
         while let Some(block) = outcome.and_then(|()| self.pending.pop()) {
-            outcome = self.follow(block);
+            outcome = self.follow(block).filter(|()| self.may_be_odd || !self.has_strayed && !self.evidence.is_odd);
         }
         if outcome.is_some() && !(is_strict && self.has_strayed) {
             self.evidence.is_odd |= self.has_strayed;
@@ -199,9 +220,9 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                     self.evidence.traps = true;
                     return Some(());
                 }
-                Flow::Jump(target) => return self.go_to(self.blocks.find(target, index), false, number),
+                Flow::Jump(target) => return self.go_to(self.blocks.find(target), false, number),
                 Flow::Branch(target, if_equal) => {
-                    self.go_to(self.blocks.find(target, index), if_equal == Some(true), number)?;
+                    self.go_to(self.blocks.find(target), if_equal == Some(true), number)?;
                     self.tracker.branch_not_taken(if_equal == Some(false));
                     if is_last {
                         return self.go_to(Some(next), false, number);
@@ -234,10 +255,10 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
 
     /// To save space, LLVM moves a part of the prologue that several functions share into a function of its own. That works on
     /// its caller's frame, and sets the frame pointer.
-    fn follow_outlined_prologue(&mut self, callee: u64, near: usize) -> Option<()> {
+    fn follow_outlined_prologue(&mut self, callee: u64) -> Option<()> {
         let state = self.tracker.state;
         (D::ARCH == Arch::Arm64 && state.saved[FP].is_some() && state.intact >> FP & 1 != 0).then_some(())?;
-        self.decoder.seek(self.blocks.code(self.blocks.find(callee, near)?), callee);
+        self.decoder.seek(self.blocks.code(self.blocks.find(callee)?), callee);
         let mut effects = Vec::new();
         for _ in 0..LONGEST_OUTLINED {
             match self.decoder.decode()?.flow {
@@ -262,7 +283,7 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         self.has_strayed |= is_call && !is_after_proper_call && !self.tracker.state.has_frame_record();
         if is_call {
             if let Flow::Call(Callee::At(callee)) = flow {
-                self.follow_outlined_prologue(callee, next);
+                self.follow_outlined_prologue(callee);
             }
             self.tracker.return_from_call();
         } else {

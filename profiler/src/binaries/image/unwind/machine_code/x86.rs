@@ -19,12 +19,32 @@ pub struct X86<'a> {
     code: &'a [u8],
     last: iced_x86::Instruction,
     factory: InstructionInfoFactory,
+    /// By `Code`, once that has been met. Asking the factory takes longer than decoding.
+    writes: Vec<Option<Writes>>,
+}
+
+/// Which general registers the instructions with one opcode write.
+#[derive(Clone, Copy)]
+enum Writes {
+    Nothing,
+    FirstOperand,
+    Others,
+}
+
+fn is_written(access: OpAccess) -> bool {
+    !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
 }
 
 impl Default for X86<'_> {
     fn default() -> Self {
         let decoder = iced_x86::Decoder::new(64, &[], DecoderOptions::NONE);
-        Self { decoder, code: &[], last: Default::default(), factory: InstructionInfoFactory::new() }
+        Self {
+            decoder,
+            code: &[],
+            last: Default::default(),
+            factory: InstructionInfoFactory::new(),
+            writes: vec![None; Code::values().len()],
+        }
     }
 }
 
@@ -36,9 +56,21 @@ impl<'a> Decoder<'a> for X86<'a> {
     const ARCH: Arch = Arch::X86_64;
 
     fn seek(&mut self, code: &'a [u8], address: u64) {
-        (self.decoder, self.code) = (iced_x86::Decoder::with_ip(64, code, address, DecoderOptions::NONE), code);
+        // Moving within the same code is quicker than making a decoder.
+        match self
+            .code
+            .len()
+            .checked_sub(code.len())
+            .filter(|_| self.code.as_ptr_range().end == code.as_ptr_range().end)
+        {
+            Some(position) if self.decoder.set_position(position).is_ok() => self.decoder.set_ip(address),
+            _ => {
+                (self.decoder, self.code) = (iced_x86::Decoder::with_ip(64, code, address, DecoderOptions::NONE), code)
+            }
+        }
     }
 
+    #[inline(always)]
     fn decode(&mut self) -> Option<Instruction> {
         // Zeros would decode as additions, the last of which might swallow the start of a function.
         let (rest, next) = (&self.code[self.decoder.position()..], self.decoder.ip().wrapping_add(1));
@@ -58,15 +90,30 @@ impl<'a> Decoder<'a> for X86<'a> {
         if exact_effects(&self.last, &mut apply).is_some() {
             return;
         }
-        let info = self.factory.info_options(&self.last, InstructionInfoOptions::NO_MEMORY_USAGE);
-        for used in info.used_registers() {
-            if used.register().is_gpr() && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
-                word(used.register().full_register()).into_iter().for_each(|written| apply(Effect::Clobber(written)));
+        let first = (self.last.op0_kind() == OpKind::Register)
+            .then(|| word(self.last.op0_register().full_register()))
+            .flatten();
+        let known = &mut self.writes[self.last.code() as usize];
+        match known {
+            Some(Writes::Nothing) => {}
+            Some(Writes::FirstOperand) => first.into_iter().for_each(|written| apply(Effect::Clobber(written))),
+            _ => {
+                let info = self.factory.info_options(&self.last, InstructionInfoOptions::NO_MEMORY_USAGE);
+                let writes_first = is_written(info.op0_access());
+                let mut writes_others = is_written(info.op1_access());
+                for used in info.used_registers().iter().filter(|used| is_written(used.access())) {
+                    let Some(written) = word(used.register().full_register()) else { continue };
+                    writes_others |= !writes_first || Some(written) != first;
+                    apply(Effect::Clobber(written));
+                }
+                let simple = if writes_first { Writes::FirstOperand } else { Writes::Nothing };
+                known.get_or_insert(if writes_others { Writes::Others } else { simple });
             }
         }
     }
 }
 
+#[inline(always)]
 fn flow(instruction: &iced_x86::Instruction) -> Option<Flow> {
     let target = (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64());
     Some(match (instruction.flow_control(), instruction.mnemonic(), target) {
