@@ -65,13 +65,6 @@ fn u64_at(data: &[u8], at: usize) -> Option<u64> {
     Some(u64::from_le_bytes(*data.get(at..)?.first_chunk()?))
 }
 
-/// The pointer stored at `address`. In a position-independent program it may be left to a relocation.
-fn pointer(binary: &Part, address: u64) -> Option<u64> {
-    let relocated =
-        || binary.relocations().find(|it| it.r_offset.get(Le) == address).map(|it| it.r_addend.get(Le) as u64);
-    u64_at(binary.at(address)?, 0).filter(|stored| *stored != 0).or_else(relocated)
-}
-
 /// The addresses and values of a section's aligned words.
 fn words<'a>(binary: &'a Part, section: &str) -> impl Iterator<Item = (u64, u64)> + use<'a> {
     let found = binary.headers.section(section).map(|section| (section.addresses.start, section.of(binary.bytes())));
@@ -107,12 +100,12 @@ impl Tables {
         let stored = [".go.module", ".noptrdata", ".data"].into_iter().flat_map(|section| words(binary, section));
         let relocated = binary.relocations().map(|it| (it.r_offset.get(Le), it.r_addend.get(Le) as u64));
         let mut pointers = stored.chain(relocated).filter(|(_, value)| *value == address).take(8).map(|(at, _)| at);
-        let module = pointers.find(|at| pointer(binary, at.wrapping_add(8)) == Some(names));
-        let field = |index: u64| pointer(binary, module?.checked_add(index * 8)?);
+        let module = pointers.find(|at| binary.pointer(at.wrapping_add(8)) == Some(names));
+        let field = |index: u64| binary.pointer(module?.checked_add(index * 8)?);
         let (text, trees) = match format {
             Format::Go116 => (0, None),
             _ => {
-                let text = field(22).or_else(|| pointer(binary, address.checked_add(24)?))?;
+                let text = field(22).or_else(|| binary.pointer(address.checked_add(24)?))?;
                 (text, field(if format == Format::Go118 { 38 } else { 40 }))
             }
         };

@@ -97,6 +97,13 @@ impl Part {
         })
     }
 
+    /// The 64-bit pointer stored at `address`. In a position-independent file it may be left to a relocation.
+    pub fn pointer(&self, address: u64) -> Option<u64> {
+        let relocated =
+            || self.relocations().find(|it| it.r_offset.get(Le) == address).map(|it| it.r_addend.get(Le) as u64);
+        Some(u64::from_le_bytes(*self.at(address)?.first_chunk()?)).filter(|stored| *stored != 0).or_else(relocated)
+    }
+
     pub fn string(&self, offset: u64) -> &[u8] {
         c_string(self.bytes().get(offset as usize..).unwrap_or_default())
     }

@@ -49,8 +49,7 @@ pub fn add(rows: &mut Rows) -> Result<()> {
         match function.name {
             b"runtime.goexit" | b"runtime.mstart" | b"runtime.rt0_go" => rows.add(start, |it| it.only(Rule::ROOT))?,
             b"runtime.sigreturn" | b"runtime.sigreturn__sigaction" => signal_returns.push(start),
-            // It is called from C, and saves C's registers in a frame that is not laid out as Go's are.
-            name if function.writes_sp || name == b"crosscall2" => {
+            _ if needs_its_code_read(rows, &tables, &function) => {
                 add_assembly(rows, &tables, &function, code(), current)?
             }
             name => {
@@ -63,6 +62,18 @@ pub fn add(rows: &mut Rows) -> Result<()> {
         }
     }
     signal_returns.into_iter().try_for_each(|start| rows.add(start.wrapping_sub(1), Recipe::signal))
+}
+
+/// Whether the size of a function's frame does not tell where its caller is. On arm64 the return address is at the bottom of
+/// the frame, unless assembly has pushed more, or is `crosscall2`, which lays its frame out for C.
+fn needs_its_code_read(rows: &Rows, tables: &Tables, function: &Function) -> bool {
+    let pushes_more = || {
+        let mut sizes = tables.frame_sizes(rows.binary, function).map(|(_, size)| size).filter(|&size| size != 0);
+        sizes.next().is_some_and(|first| sizes.any(|size| size != first))
+    };
+    let is_unusual =
+        function.is_assembly && rows.recipe.arch == Arch::Arm64 && !INJECTED.contains(&function.name) && pushes_more();
+    function.writes_sp || function.name == b"crosscall2" || is_unusual
 }
 
 /// Leaves a frame of `size` bytes, whose stack pointer is in `sp`.
@@ -161,7 +172,11 @@ fn add_assembly(
         let finding = at(&findings, address).unwrap_or(Finding::Unsure);
         let size = at(&sizes, address).unwrap_or(0);
         let (has_switched, is_usable) = match finding {
-            Finding::Frame(state) => (!state.knows_stack_pointer(), state.is_usable()),
+            // On arm64 they first make a call that overwrites their return address, which they have saved in the goroutine.
+            Finding::Frame(state) => {
+                let loses_link = !state.is_usable() || matches!(flow, Flow::Call(_)) && state.link_slot.is_none();
+                (!state.knows_stack_pointer() || loses_link, state.is_usable())
+            }
             _ => (false, false),
         };
         let is_first_call = has_switched && matches!(flow, Flow::Call(_)) && !std::mem::replace(&mut has_called, true);

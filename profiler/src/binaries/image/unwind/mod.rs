@@ -169,14 +169,17 @@ impl<'a, 'sink> Rows<'a, 'sink> {
             machine_code::instructions(arch, before, 0).iter().any(|it| matches!(it.flow, Flow::Call(_)))
         };
         roots.retain(|root| arch == Arch::Arm64 && !follows_call(root));
-        // glibc does not say on x86 that the code which `makecontext` plants has no caller.
+        // glibc does not always say that the code which `makecontext` plants has no caller.
         let mut symbols = [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().flat_map(|table| binary.symbols(table));
         let is_wanted = |symbol: &super::RawSymbol| symbol.size > 0 && binary.is_named(symbol, b"makecontext");
         if let Some(function) = symbols.find(is_wanted) {
             let code = binary.at(function.address).and_then(|code| code.get(..function.size.min(4096) as usize));
             let taken = machine_code::instructions(arch, code.unwrap_or_default(), function.address);
             let is_function = |address: &u64| self.functions.binary_search_by_key(address, |it| it.start).is_ok();
-            roots.extend(taken.iter().filter_map(|it| it.takes_address).filter(is_function));
+            let taken = taken.iter().filter_map(|it| it.takes_address).take(16);
+            roots.extend(
+                taken.flat_map(|address| [Some(address), binary.pointer(address)]).flatten().filter(is_function),
+            );
         }
         roots.into_iter().try_for_each(|root| self.add(root.wrapping_sub(1), |recipe| recipe.only(Rule::ROOT_OF_FIBER)))
     }

@@ -16,6 +16,8 @@ pub struct Arm64<'a> {
     word: u32,
     /// `None` for an instruction of SVE, SME or another extension that the decoder lacks.
     last: Option<a64::Instruction>,
+    /// By register: the page that `adrp` has last put there, until an addition or a load makes an address of it.
+    pages: [Option<u64>; 32],
 }
 
 impl<'a> Decoder<'a> for Arm64<'a> {
@@ -54,8 +56,23 @@ impl<'a> Decoder<'a> for Arm64<'a> {
             Some(Opcode::SVC) => Flow::SystemCall,
             _ => Flow::Next,
         };
-        let takes_address = target.filter(|_| self.last.is_some_and(|last| last.opcode == Opcode::ADR));
-        (self.code, self.address) = (rest, relative(4));
+        let (page, next) = (self.address & !0xfff, relative(4));
+        let takes_address = match (self.last.map(|last| last.opcode), operands) {
+            (Some(Opcode::ADR), _) => target,
+            (Some(Opcode::ADRP), [Operand::Register(_, to), Operand::PCOffset(offset), ..]) => {
+                self.pages[usize::from(to) % 32] = Some(page.wrapping_add_signed(offset));
+                None
+            }
+            (Some(Opcode::ADD), [_, Operand::RegisterOrSP(_, from), Operand::Immediate(offset), _]) => {
+                self.pages[usize::from(from) % 32].take().map(|page| page.wrapping_add(offset.into()))
+            }
+            // This is how an address is taken from the global offset table.
+            (Some(Opcode::LDR), [_, Operand::RegPreIndex(from, offset, false), ..]) => {
+                self.pages[usize::from(from) % 32].take().map(|page| page.wrapping_add_signed(offset.into()))
+            }
+            _ => None,
+        };
+        (self.code, self.address) = (rest, next);
         Some(Instruction { len: 4, flow, takes_address })
     }
 

@@ -34,7 +34,7 @@ pub enum Callee {
 pub struct Instruction {
     pub len: u64,
     pub flow: Flow,
-    /// The address at a fixed distance from itself that it puts in a register.
+    /// The address at a fixed distance from itself that it puts in a register, or from which it loads one.
     pub takes_address: Option<u64>,
 }
 
