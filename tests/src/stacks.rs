@@ -19,7 +19,9 @@ pub fn check_no_tables(program: &str) -> Profile {
     let profile = record_command(&[program]);
     let callers = ["main", "by_pointer", "by_case", "varying_frame", "large_frame"];
     profile.assert_share_of_work(0.8, |stack| stack.has("leaf"));
-    profile.assert_share_of_work(0.99, |stack| stack.has("main") && !stack.is_truncated());
+    // A process that exits gives up its memory, and with that its stack.
+    let has_stack = |stack: &Stack| stack.is_after_start() && !stack.user_leaf().is_empty();
+    profile.assert_among(has_stack, 0.99, |stack| stack.has("main") && !stack.is_truncated());
     profile.assert_among(|stack| stack.has("large_frame"), 1.0, |stack| stack.has_run(&callers));
     profile.assert_among(|stack| stack.has("handler"), 0.9, |stack| stack.passes(&["main", "handler", "leaf"]));
     profile

@@ -30,6 +30,8 @@ const RANGES_PER_RECORD: u64 = (WINDOW_BYTES / size_of::<CodeRange>()) as u64;
 /// most a fifth of its time here.
 const LEAST_PAUSE_NS: u64 = 100_000;
 const PAUSE_PER_NS: u64 = 4;
+/// A copy seems to take longer than this allows for only if a virtual CPU was held up.
+const LONGEST_PAUSE_NS: u64 = 8_000_000;
 
 #[repr(C)]
 pub struct Unfinished {
@@ -59,7 +61,7 @@ pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) ->
     scratch.unfinished.id = publish::id_of(scratch);
     send_snapshot(scratch, window, now);
     let end = sys::now();
-    scratch.unfinished.paused_until_ns = end + LEAST_PAUSE_NS.max((end - now) * PAUSE_PER_NS);
+    scratch.unfinished.paused_until_ns = end + ((end - now) * PAUSE_PER_NS).clamp(LEAST_PAUSE_NS, LONGEST_PAUSE_NS);
     0
 }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::Read;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use flate2::read::GzDecoder;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
@@ -147,7 +147,7 @@ fn check(folder: &Path, script: &str, meanwhile: impl FnOnce()) {
     ];
     let mut command = profiler();
     command.args(["record", "-F", "999", "-o", "ours.pb.gz", "--"]).args(perf).args(["--", "sh", "-ec", script]);
-    let mut both = Guard::spawn(command.current_dir(folder).stdout(std::process::Stdio::null()));
+    let mut both = Guard::spawn(command.current_dir(folder).stdout(Stdio::null()).stderr(Stdio::null()));
     meanwhile();
     assert!(both.wait().unwrap().success());
     let ours = read_ours(&folder.join("ours.pb.gz"));

@@ -17,11 +17,15 @@ fn a_confined_child_builds_the_tables_and_leaves_when_idle() {
     };
     run_new_program("first");
     let children = |name| Run::of(Command::new("pgrep").args(["-P", &live.process.id().to_string(), name])).stdout;
-    let [pid, of_headers] =
-        ["profiler-unwind", "profiler-elf"].map(|name| children(name).trim().parse::<i32>().expect(name));
+    let pid: i32 = children("profiler-unwind").trim().parse().unwrap();
+    // Each thread that looks at files has a child of its own for their headers.
+    let of_headers = Vec::from_iter(children("profiler-elf").lines().map(|pid| pid.parse().unwrap()));
+    assert!(!of_headers.is_empty());
     // SAFETY: kill takes no pointers.
     let signal = |signal| assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
-    for status in [pid, of_headers].map(|pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap()) {
+    for status in
+        of_headers.into_iter().chain([pid]).map(|pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap())
+    {
         for line in ["CapPrm:\t0000000000000000", "CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
             assert!(status.contains(line), "no {line} in {status}");
         }

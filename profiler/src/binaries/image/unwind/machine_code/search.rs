@@ -172,12 +172,12 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
         let state = self.tracker.at_jump(are_equal);
         match target.filter(|&target| !self.blocks.all[target].is(flag::ENTRY | flag::OUTSIDE | flag::SIGNAL_RETURN)) {
             Some(target) => self.arrive(target, state, likely),
-            // Hand-written code may jump to a function that never returns, whatever it has on the stack.
-            None if target.is_none() && !state.is_frameless(D::ARCH) => {
+            None if state.is_frameless(D::ARCH) => self.leave(true),
+            // Hand-written code may do this, to pass on arguments or to reach a function that never returns.
+            None => {
                 self.has_strayed |= state.knows_stack_pointer();
                 Some(())
             }
-            None => self.leave(state.is_frameless(D::ARCH)),
         }
     }
 
