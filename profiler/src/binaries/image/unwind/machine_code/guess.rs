@@ -12,6 +12,11 @@ use super::instruction::Decoder;
 use super::search::{Evidence, Search};
 use super::state::State;
 
+/// Guesses that fail may follow one instruction for this many bytes of code that a round has passed, and save up this many.
+/// In code that keeps to no convention, such as V8's own, they would else try each function from every one of its blocks.
+const BYTES_PER_WASTED_STEP: i64 = 8;
+const MOST_SAVED_STEPS: i64 = 100_000;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Round {
     /// Code that no jump leads to, and functions that are only jumped to.
@@ -62,14 +67,22 @@ impl Surroundings {
 impl<'a, D: Decoder<'a>> Search<'a, D> {
     /// What a jump leads to comes late, since the code that has the jump will tell more than any guess.
     pub fn guess_the_rest(&mut self) {
+        // In bytes of code.
+        let most_credit = MOST_SAVED_STEPS * BYTES_PER_WASTED_STEP;
+        let mut credit = most_credit;
         for round in [Round::Orphans, Round::Confirmed, Round::Last] {
             let mut around = Surroundings::default();
             for index in 0..self.blocks.all.len() {
                 let block = self.blocks.all[index];
                 around.pass(self, block);
-                if block.state != UNREACHED || block.is(flag::PADDING | flag::OUTSIDE | flag::SIGNAL_RETURN) {
+                if block.is(flag::OUTSIDE) {
                     continue;
                 }
+                credit = most_credit.min(credit + (self.blocks.address(index + 1) - self.blocks.address(index)) as i64);
+                if credit < 0 || block.state != UNREACHED || block.is(flag::PADDING | flag::SIGNAL_RETURN) {
+                    continue;
+                }
+                let budget = self.budget;
                 let is_start = block.is(flag::DETACHED | flag::AFTER_NORETURN) || block.before != UNREACHED;
                 if round == Round::Orphans && is_start && block.is(flag::FAR_TARGET) {
                     self.attempt(index, State::entry(D::ARCH), false, |it| {
@@ -82,6 +95,8 @@ impl<'a, D: Decoder<'a>> Search<'a, D> {
                 }
                 if self.is_reached(index) {
                     around.pass(self, Block { before: UNREACHED, ..self.blocks.all[index] });
+                } else {
+                    credit -= (budget - self.budget) as i64 * BYTES_PER_WASTED_STEP;
                 }
             }
         }
