@@ -39,7 +39,8 @@ fn processes_that_live_200_ms_keep_their_names() {
             let words = runtime.words(scene, seconds);
             Run::ok(cgroup.command(&words[0]).args(&words[1..]).stdin(Stdio::null()));
         };
-        play("unicode", 1.0);
+        // The first process has the tables built and the runtime joined. On a busy machine that takes over a second for Node.js.
+        play("unicode", 3.0);
         (0..3).for_each(|_| play("split", 0.15));
         let profile = live.stop();
         let mut by_process = std::collections::BTreeMap::<u32, u64>::new();
