@@ -49,6 +49,8 @@ impl Observer {
     }
 
     pub fn stop(mut self) -> Profile {
+        // At its exit the agent waits two seconds for names, which is too little on an emulated CPU. For the page it waits longer.
+        assert_eq!(self.agent.get("/").status, 200);
         self.agent.stop();
         let profile = Run::ok(profiler().arg("report").arg(self.folder.path()).arg("--format=json")).profile();
         profile.assert_adds_up();
