@@ -1,6 +1,5 @@
 //! `cargo xtask test`: every check, in every place. A failed step does not stop the later ones.
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,6 +12,7 @@ use clap::ValueEnum;
 use crate::arch::Arch;
 use crate::cargo::Built;
 use crate::process::{Checked, as_root, quote};
+use crate::suite::{panics, run_on_host};
 use crate::vm::{Guest, Machine, debian};
 use crate::{cargo, ebpf, files, install, lint, runtimes, tools};
 
@@ -24,8 +24,8 @@ pub struct Args {
     /// Run only these end-to-end suites
     #[arg(long, value_delimiter = ',', value_parser = SUITES)]
     suite: Vec<String>,
-    /// Stop a guest after this long, and show its console
-    #[arg(long, value_name = "SECONDS", default_value_t = 2400)]
+    /// Stop a guest after this long, and show its console; with --wide the default is three hours
+    #[arg(long, value_name = "SECONDS", default_value_t = 2400, default_value_if("wide", "true", "10800"))]
     timeout: u64,
     /// Run each end-to-end suite this many times, to find the tests that fail only now and then
     #[arg(long, value_name = "TIMES", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
@@ -49,7 +49,11 @@ const CGROUP_TESTS: [&str; 8] =
 const RUNTIME_TESTS: [&str; 2] = ["true_order", "verifier"];
 
 /// What the names of the tests that depend on the CPU's registers, instructions or system call numbers contain.
-const CPU_TESTS: [&str; 6] = ["functions::", "promises::", "latency::", "frame", "vdso", "names::kernel_code"];
+const CPU_TESTS: [&str; 7] =
+    ["functions::", "promises::", "latency::", "frame", "vdso", "names::kernel_code", "convoy"];
+
+/// Tests of portable that are slow on an emulated CPU, and whose subject is not the kernel. A guest runs them only with --wide.
+const SLOW_TESTS: [&str; 3] = ["a_perf_map_that_is_a_trap", "sleeps_for_longer_fails_the_gate", "idle_threads_fold"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Step {
@@ -265,6 +269,8 @@ impl Args {
             filter = CPU_TESTS.map(quote).into();
         } else if is_short && step == Step::OldRuntimes {
             filter = RUNTIME_TESTS.map(quote).into();
+        } else if is_short {
+            filter = SLOW_TESTS.map(|name| format!("--skip {name}")).into();
         }
         filter.extend(self.wide.then(|| "--include-ignored".into()));
         let mut script = "export PROFILER_BIN=/bin/profiler\nstatus=0\n".to_owned();
@@ -314,26 +320,11 @@ fn unit_tests(options: &[&str]) -> Command {
     test
 }
 
-/// Where and why each failed test panicked, a line each. In the log this lies among the lines of other guests.
-fn panics(output: &str) -> String {
-    let pairs = output.lines().zip(output.lines().skip(1));
-    pairs
-        .filter(|(line, _)| line.contains(" panicked at "))
-        .map(|(place, why)| format!("\n{place} {why:.400}"))
-        .collect()
-}
-
 /// Fails with every error among `outcomes`.
 fn all(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
     let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
     ensure!(errors.is_empty(), "{}", errors.join("\n"));
     Ok(())
-}
-
-fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String], variables: &[(&str, OsString)]) -> Result<()> {
-    let mut command =
-        as_root(suite, &[variables, &[("PATH", tools::path()), ("PROFILER_BIN", profiler.into())]].concat());
-    command.current_dir(files::checkout().join("tests")).arg("--test-threads=1").args(arguments).run_as_is()
 }
 
 /// Checks that each way to install gives a binary that profiles outside the checkout.

@@ -5,7 +5,6 @@ mod guest;
 mod image;
 mod modules;
 mod qemu;
-mod relay;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

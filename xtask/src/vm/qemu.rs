@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::relay::Relay;
 use super::{Machine, debian};
 use crate::arch::Arch;
 use crate::files;
 use crate::process::Checked;
+use crate::relay::Relay;
 
 /// With a KVM that works, a kernel boots in about a second.
 const KVM_PATIENCE: Duration = Duration::from_secs(10);

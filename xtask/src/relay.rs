@@ -1,4 +1,4 @@
-//! Passing on what a guest writes, while it runs.
+//! Passing on what a guest or a suite writes, while it runs.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -17,7 +17,7 @@ impl<'a, W: Write> Relay<'a, W> {
         Ok(Self { from: File::open(from)?, to, label, held: Vec::new() })
     }
 
-    /// Whether or not anyone still reads, the guest runs to its end, so no error counts here.
+    /// Whether or not anyone still reads, the writer runs to its end, so no error counts here.
     pub fn pass_on(&mut self) {
         let _ = self.from.read_to_end(&mut self.held);
         let text = match self.label {
