@@ -15,6 +15,9 @@ pub const SYSCALLS: usize = 1024;
 /// In place of a source's number: not in use.
 pub const NO_SOURCE: u8 = u8::MAX;
 
+/// In place of a threshold: the source takes no stacks.
+pub const NO_STACKS: u64 = u64::MAX;
+
 /// Values of [`Config::filter`].
 pub mod filter {
     /// Scope 0 is a set of processes that grows as they fork.
@@ -68,7 +71,7 @@ pub struct Config {
     pub stacks: u32,
     /// Samples of events take stacks.
     pub sample_stacks: u32,
-    /// Spans take stacks.
+    /// The spans of some source take stacks.
     pub span_stacks: u32,
     /// Only the spans of chosen CPUs count.
     pub some_cpus: u32,

@@ -12,9 +12,11 @@ pub mod memory_level;
 pub mod offsets;
 pub mod probe;
 pub mod records;
+pub mod remote;
 pub mod runtimes;
 pub mod sources;
 pub mod tables;
+pub mod threads;
 pub mod unwind;
 
 /// Settings that make a property test repeatable.

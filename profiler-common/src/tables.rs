@@ -43,7 +43,7 @@ pub mod kind {
     pub const BARE: u8 = 1;
     /// Deltas waiting for their owner's next sample. `user` holds the thread's id, if the owner is a thread.
     pub const PENDING: u8 = 2;
-    /// Run-queue wait, as `weight`, behind the cgroup whose id is in `user`.
+    /// A wait for a CPU or a device, as `weight`, behind the cgroup whose id is in `user`.
     pub const WAITED: u8 = 3;
     /// Samples that lost their stack: the row table was full.
     pub const TABLE_FULL: u8 = 4;
@@ -53,7 +53,10 @@ pub mod kind {
     pub const NESTED: u8 = 6;
     /// Calls of a timed function that never reached one of its exits.
     pub const UNFINISHED: u8 = 7;
-    pub const COUNT: u32 = 8;
+    /// Waiting for a lock that is blamed on no release: none has ended it, or that was outside the target.
+    pub const NO_RELEASE: u8 = 8;
+    pub const OUTSIDE_RELEASE: u8 = 9;
+    pub const COUNT: u32 = 10;
 }
 
 /// The name of a thread as the kernel holds it: sixteen bytes, padded with zeros.
@@ -158,6 +161,12 @@ pub struct Control {
     pub spans_lost: u64,
     /// 1 if the ring had no room to report a change to a process.
     pub changes_lost: u64,
+    /// What the next sweep is to do: a value of [`crate::threads::sweep`].
+    pub sweep: u64,
+    /// When the sweep began, or 0 before it has. It counts all threads up to this one moment.
+    pub sweep_ns: u64,
+    /// 1 if waits were too many for each to get its stack.
+    pub waits_sampled: u64,
     /// Of the copies for unfinished walks that userspace has not yet let go of.
     pub unfinished_bytes: u64,
     /// The ids of the file last asked about, and of its inode.
@@ -183,7 +192,7 @@ pub struct GroupState {
     pub hits: u64,
 }
 
-/// A stretch of one CPU's time, which began where the one before it ended.
+/// A stretch of a CPU's or a device's time, which began where the one before it ended.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Turn {
@@ -192,8 +201,15 @@ pub struct Turn {
     pub cgroup: u64,
 }
 
-/// Turns that a CPU remembers.
 pub const TURNS: usize = 32;
+
+/// The latest turns of a CPU or a device.
+#[repr(C)]
+pub struct Turns {
+    /// Turns ended so far; the latest is at this count modulo [`TURNS`].
+    pub count: u64,
+    pub all: [Turn; TURNS],
+}
 
 /// The state of one CPU.
 #[repr(C, align(64))]
@@ -206,27 +222,10 @@ pub struct Cpu {
     /// By [`Cost`]: runs, and the time of those that were timed.
     pub runs: [u64; Cost::ALL.len()],
     pub timed_ns: [u64; Cost::ALL.len()],
-    /// Turns ended so far; the latest is at this count modulo [`TURNS`].
-    pub turn: u64,
-    pub turns: [Turn; TURNS],
+    pub turns: Turns,
     /// While a wait is shared out among turns: the turn at hand, and for how much of the wait so far the CPU was idle.
     pub blamed_turn: Turn,
     pub idle_ns: u64,
-}
-
-/// The open spans of one thread.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-#[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
-pub struct Thread {
-    /// The thread's count of context switches when the four fields below were written. They are void once it moves on.
-    pub switches: u64,
-    pub runnable_ns: u64,
-    pub blocked_ns: u64,
-    /// The stack with which it left the CPU.
-    pub stack: StackIds,
-    pub syscall_ns: u64,
-    pub syscall: u64,
 }
 
 /// The most bytes of user memory that are copied at a time: the smallest page that a CPU has.
@@ -245,17 +244,6 @@ pub struct Window {
     /// Where the stack that is being walked is thought to end.
     pub stack_top: u64,
     pub words: [u64; WINDOW_BYTES / 8],
-}
-
-/// The outcome of taking a stack.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-#[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
-pub struct StackIds {
-    pub user: u64,
-    pub kernel: u64,
-    /// [`kind::STACK`], or why there is none.
-    pub kind: u64,
 }
 
 /// Where a file's unwind table is: `rows` words from `start` in arena number `arena`, and its rules right after.

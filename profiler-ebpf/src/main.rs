@@ -13,10 +13,14 @@
     internal_features,
     reason = "the BPF target has atomic instructions, but `core` offers them only as intrinsics"
 )]
+#![cfg_attr(feature = "remote", allow(dead_code, reason = "that object has no sources"))]
 #![feature(core_intrinsics, asm_experimental_arch)]
 
 mod kernel;
+#[cfg(feature = "remote")]
+mod remote;
 mod settings;
+#[cfg(not(feature = "remote"))]
 mod sources;
 mod tables;
 mod walk;

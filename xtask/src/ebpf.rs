@@ -41,9 +41,11 @@ pub fn refresh() -> Result<()> {
 pub fn rebuild(arches: &[Arch]) -> Result<()> {
     let checkout = files::checkout();
     for &arch in arches {
-        let object = format!("profiler/objects/{}.o", arch.name());
-        if files::update(&checkout.join(&object), files::read(&build(arch, None)?)?)? {
-            eprintln!("updated {object}");
+        for (feature, ending) in [(None, ""), (Some("remote"), "-remote")] {
+            let object = format!("profiler/objects/{}{ending}.o", arch.name());
+            if files::update(&checkout.join(&object), files::read(&build(arch, feature)?)?)? {
+                eprintln!("updated {object}");
+            }
         }
     }
     let digest = digest::of_sources(&checkout).context("cannot read the eBPF sources")?;

@@ -41,7 +41,9 @@ pub fn clippy() -> Result<Vec<Command>> {
     // --all-targets alone leaves out the suites that plain `cargo test` does not run.
     workspace.args(["clippy", "--locked", "--workspace", "--all-targets", "--test", "*", "--all-features"]);
     let mut runs = vec![workspace, ebpf::cargo("clippy", Arch::HOST)?];
-    runs[1].arg("--all-features");
+    runs[1].arg("--features=baseline,example-runtime");
+    runs.push(ebpf::cargo("clippy", Arch::HOST)?);
+    runs[2].arg("--features=remote");
     for arch in Arch::ALL {
         runs.push(ebpf::cargo("clippy", arch)?);
     }

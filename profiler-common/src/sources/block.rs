@@ -9,4 +9,6 @@ use crate::tables::RowKey;
 pub struct Request {
     pub key: RowKey,
     pub since: u64,
+    /// 1 if it is of the target. The others are followed only to say whose requests were ahead.
+    pub in_target: u64,
 }

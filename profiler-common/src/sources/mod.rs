@@ -1,6 +1,8 @@
 //! The layouts that belong to one source, and the kinds of program whose run time the agent accounts for separately.
 
 pub mod block;
+pub mod lock;
+pub mod wall;
 
 /// One run in this many times itself. A prime, so that it does not fall in step with a workload.
 pub const TIMED_EVERY: u64 = 31;
@@ -33,4 +35,6 @@ costs! {
     Syscall = "syscall",
     Block = "block",
     Function = "fn",
+    Wall = "wall",
+    Lock = "lock",
 }

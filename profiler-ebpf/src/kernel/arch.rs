@@ -25,6 +25,11 @@ mod layout {
     pub const JAVA_RESTORED_SP: u32 = 40;
     pub const JAVA_METHOD: u32 = JAVA_RESTORED_SP;
     pub const JAVA_RETURN: u32 = 80;
+    /// The number of a system call, which is negative after any other entry; its first four arguments; and its result.
+    pub const SYSCALL: u32 = 120;
+    pub const ARGUMENTS: [u32; 4] = [112, 104, 96, 56];
+    pub const RESULT: u32 = 80;
+    pub const FUTEX: i32 = 202;
 }
 
 #[cfg(bpf_target_arch = "aarch64")]
@@ -47,6 +52,10 @@ mod layout {
     pub const JAVA_RESTORED_SP: u32 = 160;
     pub const JAVA_METHOD: u32 = 96;
     pub const JAVA_RETURN: u32 = LR;
+    pub const SYSCALL: u32 = 280;
+    pub const ARGUMENTS: [u32; 4] = [272, 8, 16, 24];
+    pub const RESULT: u32 = 0;
+    pub const FUTEX: i32 = 98;
 }
 
 pub use layout::*;
@@ -61,6 +70,20 @@ pub fn in_kernel(saved: Typed) -> bool {
 #[inline(always)]
 pub fn is_64_bit(saved: Typed) -> bool {
     sys::peek::<u64>(saved.address(), MODE) & MODE_MASK == USER_64
+}
+
+/// The number of the system call with which these registers entered the kernel. It is negative if they did so otherwise.
+#[inline(always)]
+pub fn syscall(saved: Typed) -> i32 {
+    saved.get(SYSCALL)
+}
+
+/// Whether they are in a system call that has not yet given its result.
+#[inline(always)]
+pub fn is_in_syscall(saved: Typed) -> bool {
+    const ENOSYS: i64 = 38;
+    let before = if ARCH == Arch::X86_64 { -ENOSYS } else { saved.get(ARGUMENTS[0]) };
+    syscall(saved) >= 0 && saved.get::<i64>(RESULT) == before
 }
 
 /// Starts a walk from saved registers.

@@ -14,6 +14,9 @@ impl Typed {
     /// The member at `offset`, which must be a constant to the verifier. A null object gives zero.
     #[inline(always)]
     pub fn get<T: Copy>(self, offset: u32) -> T {
+        if cfg!(feature = "remote") {
+            return peek(self.address(), offset);
+        }
         // SAFETY: the verifier checks the access against BTF, and the kernel turns a fault into zero.
         unsafe { self.0.wrapping_add(offset as usize).cast::<T>().read_volatile() }
     }
@@ -53,11 +56,47 @@ pub fn untyped(address: u64) -> u64 {
 #[inline(always)]
 pub fn peek_user<T: Copy>(address: u64) -> Option<T> {
     let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: the helper fills the whole buffer.
-    unsafe {
-        let result = helper::bpf_probe_read_user(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
-        (result == 0).then(|| value.assume_init())
-    }
+    // SAFETY: the whole buffer is filled.
+    unsafe { copy_user(value.as_mut_ptr().cast(), size_of::<T>() as u64, address).then(|| value.assume_init()) }
+}
+
+/// Where to read `len` bytes of the current task's memory, of which at least the first `least` must be there.
+#[cfg(feature = "remote")]
+use crate::remote::find_copy as user_address;
+
+#[cfg(not(feature = "remote"))]
+#[inline(always)]
+fn user_address(address: u64, _len: u64, _least: u64) -> u64 {
+    address
+}
+
+/// Whether nothing that the walk finds may be kept or sent, because it will be run again.
+#[inline(always)]
+pub fn is_void() -> bool {
+    #[cfg(feature = "remote")]
+    return crate::remote::lacks_memory();
+    #[cfg(not(feature = "remote"))]
+    false
+}
+
+/// Copies `len` bytes from a user address, or else zeros. Says which.
+///
+/// # Safety
+/// There must be room for them.
+#[inline(always)]
+pub unsafe fn copy_user(into: *mut c_void, len: u64, address: u64) -> bool {
+    // SAFETY: the caller answers for the room.
+    unsafe { helper::bpf_probe_read_user(into, len as u32, user_address(address, len, len) as _) == 0 }
+}
+
+/// Copies a string from a user address, and gives its length with the terminator, or a negative error.
+///
+/// # Safety
+/// There must be room for `most` bytes.
+#[inline(always)]
+pub unsafe fn copy_user_string(into: *mut c_void, most: u32, address: u64) -> i64 {
+    // SAFETY: the caller answers for the room.
+    unsafe { helper::bpf_probe_read_user_str(into, most, user_address(address, most.into(), 1) as _) }
 }
 
 /// Fills `into` from a kernel address.
@@ -99,6 +138,10 @@ pub fn now() -> u64 {
 
 #[inline(always)]
 pub fn cpu() -> u32 {
+    // That object has its own working memory, for one walk at a time.
+    if cfg!(feature = "remote") {
+        return 0;
+    }
     // SAFETY: no arguments.
     unsafe { helper::bpf_get_smp_processor_id() }
 }

@@ -58,6 +58,9 @@ impl Place {
 impl Task {
     #[inline(always)]
     pub fn current() -> Self {
+        #[cfg(feature = "remote")]
+        return Self(Typed(sys::load(&crate::remote::sleeper().task) as _));
+        #[cfg(not(feature = "remote"))]
         // SAFETY: no arguments.
         Self(Typed(unsafe { helper::bpf_get_current_task_btf() }.cast()))
     }
@@ -65,6 +68,9 @@ impl Task {
     /// The registers with which it entered the kernel.
     #[inline(always)]
     pub fn user_registers(self) -> Typed {
+        #[cfg(feature = "remote")]
+        return Typed(sys::load(&crate::remote::sleeper().registers) as _);
+        #[cfg(not(feature = "remote"))]
         // SAFETY: the verifier checks that this is a task.
         Typed(unsafe { helper::bpf_task_pt_regs(self.0.0.cast_mut().cast()) } as _)
     }
@@ -75,6 +81,31 @@ impl Task {
         const PF_IO_WORKER: u32 = 0x10;
         const PF_KTHREAD: u32 = 0x20_0000;
         self.0.get::<u32>(offset!(task_flags)) & (PF_KTHREAD | PF_IO_WORKER) != 0
+    }
+
+    /// Whether it has begun to exit.
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        const PF_EXITING: u32 = 4;
+        self.0.get::<u32>(offset!(task_flags)) & PF_EXITING != 0
+    }
+
+    /// Whether it runs or could. One that is preempted on its way to sleep does not seem to.
+    #[inline(always)]
+    pub fn is_runnable(self) -> bool {
+        self.0.get::<u32>(offset!(task_state)) == 0
+    }
+
+    /// A kernel for one CPU does not say, but there no other task can be.
+    #[inline(always)]
+    pub fn is_on_cpu(self) -> bool {
+        offset!(task_on_cpu) != 0 && self.0.get::<u8>(offset!(task_on_cpu)) != 0
+    }
+
+    /// The CPU that it runs on, or last ran on.
+    #[inline(always)]
+    pub fn cpu(self) -> u32 {
+        self.0.get(offset!(task_cpu))
     }
 
     /// Its `mm_struct`, which may be null.
@@ -107,8 +138,14 @@ impl Task {
         if config!(pid_namespace) == 0 {
             self.0.get(offset!(task_tgid))
         } else {
-            nested_pid(sys::untyped(self.0.address())) as u32
+            nested_pid(sys::untyped(self.0.address()), 1) as u32
         }
+    }
+
+    /// The same for the thread's own id.
+    #[inline(always)]
+    pub fn visible_tid(self) -> u32 {
+        if config!(pid_namespace) == 0 { self.tid() } else { nested_pid(sys::untyped(self.0.address()), 0) as u32 }
     }
 
     /// How often it has left a CPU.
@@ -141,12 +178,12 @@ impl Task {
     }
 }
 
-/// [`Task::pid`] of the task at this address, for a profiler that is not in the initial PID namespace.
+/// The id of the task at this address or of its leader, for a profiler that is not in the initial PID namespace.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn nested_pid(task: u64) -> u64 {
+extern "C" fn nested_pid(task: u64, of_leader: u64) -> u64 {
     let Some(control) = maps::control() else { return 0 };
-    let pid: u64 = peek(peek(task, offset!(task_leader)), offset!(task_pid));
+    let pid: u64 = peek(if of_leader == 0 { task } else { peek(task, offset!(task_leader)) }, offset!(task_pid));
     let level = sys::load(&control.pid_level) as u32;
     if peek::<u32>(pid, offset!(pid_level)) < level {
         return 0;

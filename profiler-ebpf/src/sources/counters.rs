@@ -1,8 +1,10 @@
 //! Reading counters, and charging their deltas to whoever ran.
 
+use core::ffi::c_void;
+
 use aya_ebpf::helpers::generated as helper;
-use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
-use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
 use profiler_common::config::{GROUP_SIZE, GROUPS, Group};
 use profiler_common::tables::{GroupState, Row, RowKey, kind};
 
@@ -176,9 +178,11 @@ pub fn moved(_: BtfTracePointContext) -> i32 {
     0
 }
 
-/// Userspace runs this on each CPU before a drain, so that a task that never switches is counted too.
-#[raw_tracepoint]
-pub fn flush(_: RawTracePointContext) -> i32 {
+/// Userspace runs this on each CPU before a drain, so that a task that never switches is counted too. It gives 1 if it must be run
+/// again, which aya's `#[raw_tracepoint]` would not pass on.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+pub fn flush(_: *mut c_void) -> i32 {
     let task = Task::current();
     let place = task.place();
     follow_move(task, place);

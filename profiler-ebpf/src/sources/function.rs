@@ -7,17 +7,16 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::ProbeContext;
-use profiler_common::config::NO_SOURCE;
 use profiler_common::probe::{self, Call, CallKey, Site, jump};
 use profiler_common::sources::Cost;
 use profiler_common::tables::kind;
 
-use super::spans;
+use super::spans::{self, Ended};
 use crate::kernel::arch;
 use crate::kernel::sys::{self, Typed, peek};
 use crate::kernel::task::Task;
 use crate::tables::maps::{self, Map};
-use crate::tables::sums;
+use crate::tables::{sums, threads};
 use crate::walk::objects::Process;
 use crate::walk::stack::Start;
 
@@ -65,7 +64,8 @@ pub fn site_reached(context: ProbeContext) -> u32 {
             let (since, cgroup) = (call.since, call.cgroup);
             CALLS.delete(key);
             if Task::current().place().in_target() {
-                spans::close(context, Start::Return, [site.source, NO_SOURCE], since);
+                let ns = sys::now().saturating_sub(since);
+                spans::close(context, Start::Return, site.source, 1 << (site.source & 63), Ended { ns, rest_ns: ns });
             } else {
                 count_unfinished(site.source, cgroup);
             }
@@ -140,7 +140,7 @@ fn enter(key: &CallKey) -> u64 {
     if place.in_target() && maps::is_running() {
         let cgroup = if maps::is_chosen(sys::cpu()) { place.cgroup() } else { 0 };
         if !CALLS.put(*key, &Call { cgroup, pid: task.pid(), restarts: 0, since: sys::now() }, true) {
-            spans::lose_span();
+            threads::lose_span();
         }
     }
     0

@@ -2,12 +2,16 @@
 
 mod block;
 mod function;
+mod lock;
 mod overflow;
 mod scheduler;
 mod syscall;
+mod wall;
 
 // These serve several sources.
 mod counters;
 mod membership;
 mod processes;
 mod spans;
+mod sweep;
+mod turns;

@@ -10,7 +10,7 @@ use profiler_common::memory_level;
 use profiler_common::sources::Cost;
 use profiler_common::tables::GroupState;
 
-use super::counters;
+use super::{counters, wall};
 use crate::kernel::arch;
 use crate::kernel::sys::{self, Typed, peek};
 use crate::kernel::task::{Place, Task};
@@ -128,6 +128,7 @@ fn sample(
     if config!(reads_at_switch) != 0 && sys::load(&counters::group(index).read_at_switch) != 0 {
         counters::carry_pending(index, place, half, row);
     }
+    wall::sampled(&mut key);
     Some(())
 }
 

@@ -7,15 +7,19 @@ use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use profiler_common::config::NO_SOURCE;
 use profiler_common::sources::Cost;
-use profiler_common::tables::{Cpu, StackIds, TURNS, Thread, Turn, kind};
+use profiler_common::tables::{Cpu, RowKey, Turn, kind};
+use profiler_common::threads::{StackIds, Thread, state};
 
 use super::counters;
-use super::spans::{THREADS, thread};
-use crate::kernel::sys::{self, Loop, Typed};
+use super::spans::{self, Ended};
+use super::sweep::Visit;
+use super::turns::{self, Blame};
+use crate::kernel::sys::{self, Typed};
 use crate::kernel::task::{Place, Task};
-use crate::settings::{Setting, config, offset};
+use crate::settings::{Setting, config};
 use crate::tables::maps::{self, Map};
 use crate::tables::sums::{self, Series};
+use crate::tables::threads::{THREADS, found_stack, thread};
 use crate::walk::stack::{self, Start};
 
 /// The numbers of the two sources.
@@ -32,6 +36,11 @@ fn times_runq() -> bool {
 #[inline(always)]
 fn times_offcpu() -> bool {
     OFFCPU.get() != NO_SOURCE
+}
+
+#[inline(always)]
+fn takes_stacks() -> bool {
+    sums::takes_stacks(RUNQ.get()) || sums::takes_stacks(OFFCPU.get())
 }
 
 #[btf_tracepoint(function = "sched_switch")]
@@ -59,9 +68,7 @@ pub fn switch(context: BtfTracePointContext) -> i32 {
             arrive(to, to_place, from_place, now);
         }
         if times_runq() && from_place.cgroup() != to_place.cgroup() {
-            let cpu = maps::this_cpu()?;
-            cpu.turn += 1;
-            cpu.turns[sys::opaque(cpu.turn) as usize % TURNS] = Turn { end_ns: now, cgroup: from_place.cgroup() };
+            turns::add(&mut maps::this_cpu()?.turns, Turn { end_ns: now, cgroup: from_place.cgroup() });
         }
         if from_place.in_target() {
             leave(context, from, now);
@@ -71,24 +78,46 @@ pub fn switch(context: BtfTracePointContext) -> i32 {
     0
 }
 
+/// Whether the task that a `sched_switch` is from could have gone on.
+#[inline(always)]
+pub fn stays_runnable(context: *mut c_void, task: Task) -> bool {
+    sys::argument::<u64>(context, 0) != 0 || task.is_runnable()
+}
+
 /// Opens the span of a task that leaves the CPU. Its stack is taken now: when the span ends, another task is current.
 #[inline(always)]
 fn leave(context: *mut c_void, task: Task, now: u64) -> u64 {
-    let preempted = sys::argument::<u64>(context, 0) != 0;
-    let runnable = preempted || task.0.get::<u32>(offset!(task_state)) == 0;
-    let wanted = if runnable { times_runq() } else { times_offcpu() || config!(span_stacks) != 0 };
+    let runnable = stays_runnable(context, task);
+    let wanted = if runnable { times_runq() } else { times_offcpu() || takes_stacks() };
     if !wanted || !maps::is_running() {
         return 0;
     }
     let Some(thread) = thread(task) else { return 0 };
     thread.switches = task.switches();
-    (thread.runnable_ns, thread.blocked_ns) = if runnable { (now, 0) } else { (0, now) };
-    if config!(span_stacks) != 0 {
+    let (opened, other) = if runnable {
+        (&mut thread.runnable, &mut thread.blocked)
+    } else {
+        (&mut thread.blocked, &mut thread.runnable)
+    };
+    other.counted_ns = 0;
+    spans::open(opened, now, 0);
+    if takes_stacks() {
         let mut key = sums::key(0, 0);
         stack::take(context, Start::Kernel, &mut key);
         thread.stack = StackIds { user: key.user, kernel: key.kernel, kind: key.kind.into() };
     }
     0
+}
+
+/// Drops what is left of an earlier wait, whose end or whose successor's start was not seen. Says whether there was any to drop.
+#[inline(always)]
+fn renew(task: Task, thread: &mut Thread) -> bool {
+    let (earlier, switches) = (sys::load(&thread.switches), task.switches());
+    let is_stale = earlier != switches && sys::replace(&mut thread.switches, earlier, switches) == earlier;
+    if is_stale {
+        (thread.stack.kind, thread.runnable.counted_ns, thread.blocked.counted_ns) = (kind::BARE.into(), 0, 0);
+    }
+    is_stale
 }
 
 /// Attached to `sched_wakeup` and `sched_wakeup_new`. The current task and CPU are the waker's, so only the
@@ -102,22 +131,18 @@ fn wake(context: BtfTracePointContext) -> i32 {
             return None;
         }
         let (thread, now) = (thread(task)?, sys::now());
-        if thread.switches != task.switches() {
-            thread.switches = task.switches();
-            thread.stack.kind = kind::BARE.into();
-        } else if thread.runnable_ns != 0 {
-            // It was preempted on its way to sleep, and has been waiting since.
+        renew(task, thread);
+        // It was preempted on its way to sleep, and has been waiting since.
+        if spans::is_open(&thread.runnable) {
             return None;
-        } else if times_offcpu() && thread.blocked_ns != 0 && maps::is_chosen(task.0.get(offset!(task_cpu))) {
-            let span = Span {
-                source: OFFCPU.get(),
-                cgroup: place.cgroup(),
-                ns: now.saturating_sub(thread.blocked_ns),
-                idle_ns: 0,
-            };
-            span.close(task, thread, maps::half());
         }
-        (thread.runnable_ns, thread.blocked_ns) = (now, 0);
+        if let Some(span) = spans::end(&mut thread.blocked, now)
+            && times_offcpu()
+            && maps::is_chosen(task.cpu())
+        {
+            close(task, thread, sums::key(OFFCPU.get(), place.cgroup()), span, 0);
+        }
+        spans::open(&mut thread.runnable, now, 0);
         None
     });
     0
@@ -140,77 +165,66 @@ fn arrive(task: Task, place: Place, holder: Place, now: u64) -> u64 {
         return 0;
     }
     let Some(thread) = THREADS.at(task.0.address()) else { return 0 };
-    let since = core::mem::take(&mut thread.runnable_ns);
-    if since == 0 || thread.switches != task.switches() {
+    let Some(span) = spans::end(&mut thread.runnable, now) else { return 0 };
+    if thread.switches != task.switches() || maps::running_half().is_none() {
         return 0;
     }
-    let Some(half) = maps::running_half() else { return 0 };
-    let Some(cpu) = maps::this_cpu() else { return 0 };
-    let mut span = Span { source: RUNQ.get(), cgroup: place.cgroup(), ns: now.saturating_sub(since), idle_ns: 0 };
-    let one_holder = cpu.turns[sys::opaque(cpu.turn) as usize % TURNS].end_ns <= since;
+    let Some(Cpu { turns, blamed_turn: turn, idle_ns, .. }) = maps::this_cpu() else { return 0 };
+    let (since, waiter) = (now - span.ns, place.cgroup());
+    let one_holder = turns::earlier(turns, 0).end_ns <= since;
+    *idle_ns = 0;
     if one_holder && holder == Place::NOWHERE {
-        span.idle_ns = span.ns;
-    } else if !one_holder || holder.cgroup() != span.cgroup {
-        (cpu.blamed_turn, cpu.idle_ns) = (Turn { end_ns: now, cgroup: holder.cgroup() }, 0);
-        Blame { cpu, since, waiter: span.cgroup, half }.repeat(TURNS as u32 + 1);
-        span.idle_ns = cpu.idle_ns;
+        *idle_ns = span.ns;
+    } else if !one_holder || holder.cgroup() != waiter {
+        *turn = Turn { end_ns: now, cgroup: holder.cgroup() };
+        Blame { turns, turn, idle_ns, since, waiter, source: RUNQ.get() }.share();
     }
-    span.close(task, thread, half);
+    close(task, thread, sums::key(RUNQ.get(), waiter), span, *idle_ns);
     0
 }
 
-/// Shares a wait among the turns that it overlaps, latest first. The waiter's own cgroup gets no row: its share is
-/// what is left of the histogram's sum.
-struct Blame<'a> {
-    cpu: &'a mut Cpu,
-    since: u64,
-    waiter: u64,
-    half: u32,
-}
-
-impl Loop for Blame<'_> {
-    #[inline(always)]
-    fn round(&mut self, back: u32) -> bool {
-        let earlier = self.cpu.turns[sys::opaque(self.cpu.turn.wrapping_sub(back.into())) as usize % TURNS];
-        let Turn { end_ns: end, cgroup: holder } = self.cpu.blamed_turn;
-        let forgotten = back as usize == TURNS;
-        let start = if forgotten { self.since } else { earlier.end_ns.max(self.since) };
-        let share = end.saturating_sub(start);
-        self.cpu.blamed_turn = Turn { end_ns: start, cgroup: earlier.cgroup };
-        if holder == 0 && !forgotten {
-            self.cpu.idle_ns += share;
+/// Counts a wait that has just ended, for the source and the cgroup of `key`.
+#[inline(always)]
+fn close(task: Task, thread: &Thread, mut key: RowKey, span: Ended, idle_ns: u64) {
+    let half = maps::half();
+    key.page = sums::observe(key.cgroup, Series::new(key.source, 0, half), span.ns, idle_ns);
+    if sums::wants_stack(key.source, span.ns) {
+        task.describe(&mut key);
+        let found = if thread.stack.kind == kind::BARE.into() { found_stack(task, thread) } else { None };
+        let stack = found.unwrap_or(&thread.stack);
+        key.kind = stack.kind as u8;
+        if key.kind == kind::STACK {
+            (key.user, key.kernel) = (stack.user, stack.kernel);
         }
-        if forgotten || holder != 0 && holder != self.waiter {
-            let mut key = sums::key(RUNQ.get(), self.waiter);
-            (key.kind, key.user) = (kind::WAITED, if forgotten { 0 } else { holder });
-            if let Some(row) = sums::row(&mut key, self.half) {
-                sys::add(&mut row.sums.weight, share);
-            }
-        }
-        start > self.since
+        sums::add_span(&mut key, half, span.rest_ns);
     }
 }
 
-/// A wait that has just ended.
-struct Span {
-    source: u8,
-    cgroup: u64,
-    ns: u64,
-    idle_ns: u64,
+/// Opens a wait that began unseen.
+#[inline(always)]
+pub fn discover(task: Task, thread: &mut Thread, visit: &Visit) {
+    if (times_runq() || times_offcpu()) && visit.report.state != state::RUNNING && renew(task, thread) {
+        let span = if visit.report.state == state::RUNNABLE { &mut thread.runnable } else { &mut thread.blocked };
+        spans::open(span, visit.now, visit.report.state_ns);
+    }
 }
 
-impl Span {
-    #[inline(always)]
-    fn close(&self, task: Task, thread: &Thread, half: u32) {
-        let page = sums::observe(self.cgroup, Series::new(self.source, 0, half), self.ns, self.idle_ns);
-        if sums::wants_stack(self.source, self.ns) {
-            let mut key = sums::key(self.source, self.cgroup);
-            task.describe(&mut key);
-            (key.kind, key.page) = (thread.stack.kind as u8, page);
-            if key.kind == kind::STACK {
-                (key.user, key.kernel) = (thread.stack.user, thread.stack.kernel);
-            }
-            sums::add_span(&mut key, half, self.ns);
+/// The stack with which the thread has left the CPU, if that was taken.
+#[inline(always)]
+pub fn stack_at_switch<'a>(thread: &'a Thread, visit: &Visit) -> Option<&'a StackIds> {
+    (thread.switches == visit.report.sleeper.switches && thread.stack.kind == kind::STACK.into())
+        .then_some(&thread.stack)
+}
+
+#[inline(always)]
+pub fn count_open(thread: &mut Thread, visit: &mut Visit) {
+    if visit.report.state == state::RUNNING || thread.switches != visit.report.sleeper.switches {
+        return;
+    }
+    let kernel = stack_at_switch(thread, visit).map_or(visit.report.key.kernel, |stack| stack.kernel);
+    for (source, span) in [(RUNQ.get(), &mut thread.runnable), (OFFCPU.get(), &mut thread.blocked)] {
+        if source != NO_SOURCE {
+            visit.count(span, source, 1 << (source & 63), kernel);
         }
     }
 }

@@ -5,36 +5,46 @@ use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use profiler_common::config::{NO_SOURCE, SYSCALLS, filter};
 use profiler_common::sources::Cost;
+use profiler_common::threads::{Thread, state};
 
-use super::spans::{self, THREADS};
+use super::spans;
+use super::sweep::Visit;
 use crate::kernel::task::{self, Task};
 use crate::kernel::{arch, sys};
 use crate::settings::{Setting, config};
 use crate::tables::maps::{self, Map};
+use crate::tables::threads::{self, THREADS};
 use crate::walk::stack::Start;
 
-/// The number of the source that times all system calls.
+/// The number of any source that times system calls.
 #[unsafe(no_mangle)]
 static SYSCALL: Setting<u8> = Setting(NO_SOURCE);
-/// By system call, the number of the source that times only it.
+/// The set of the sources that time all calls, and by call, of those that have it by name.
 #[unsafe(no_mangle)]
-static NAMED_SYSCALLS: [Setting<u8>; SYSCALLS] = [const { Setting(NO_SOURCE) }; _];
+static ALL_SYSCALLS: Setting<u64> = Setting(0);
+#[unsafe(no_mangle)]
+static NAMED_SYSCALLS: [Setting<u64>; SYSCALLS] = [const { Setting(0) }; _];
+
+/// The sources that time the call `number` of `task`.
+#[inline(always)]
+fn sources_of(task: Task, number: u64) -> u64 {
+    let number = sys::opaque(number) as usize;
+    let named = if number < SYSCALLS { NAMED_SYSCALLS[number].get() } else { 0 };
+    // 32-bit programs number their system calls differently.
+    ALL_SYSCALLS.get() | if named != 0 && arch::is_64_bit(task.user_registers()) { named } else { 0 }
+}
 
 #[btf_tracepoint(function = "sys_enter")]
 pub fn syscall_entered(context: BtfTracePointContext) -> i32 {
     maps::run(context.as_ptr(), Cost::Syscall, || {
-        let number = sys::opaque(sys::argument(context.as_ptr(), 1)) as usize;
-        let mut named = if number < SYSCALLS { NAMED_SYSCALLS[number].get() } else { NO_SOURCE };
         let task = Task::current();
-        if named == NO_SOURCE && SYSCALL.get() == NO_SOURCE || !task.place().in_target() || !maps::is_running() {
+        let sources = sources_of(task, sys::argument(context.as_ptr(), 1));
+        if sources == 0 || !task.place().in_target() || !maps::is_running() {
             return None;
         }
-        // 32-bit programs number their system calls differently.
-        if named != NO_SOURCE && !arch::is_64_bit(task.user_registers()) {
-            named = NO_SOURCE;
-        }
-        let thread = spans::thread(task)?;
-        (thread.syscall, thread.syscall_ns) = (named.into(), sys::now());
+        let thread = threads::thread(task)?;
+        thread.syscall_sources = sources;
+        spans::open(&mut thread.syscall, sys::now(), 0);
         None
     });
     0
@@ -48,12 +58,33 @@ pub fn syscall_left(context: BtfTracePointContext) -> i32 {
         if config!(filter) == filter::PROCESSES && !task::is_followed(task.pid()) {
             return None;
         }
-        let thread = THREADS.at(task.0.address())?;
-        let since = core::mem::take(&mut thread.syscall_ns);
-        if since == 0 {
-            return None;
-        }
-        spans::close(context.as_ptr(), Start::Entry, [SYSCALL.get(), thread.syscall as u8], since)
+        let thread = THREADS.at(task.0.address()).filter(|thread| spans::is_open(&thread.syscall))?;
+        let span = spans::end(&mut thread.syscall, sys::now())?;
+        spans::close(context.as_ptr(), Start::Entry, SYSCALL.get(), thread.syscall_sources, span)
     });
     0
+}
+
+/// Opens a call that began unseen. It is taken to be as old as the sleep that it is in.
+#[inline(always)]
+pub fn discover(task: Task, thread: &mut Thread, visit: &Visit) {
+    let registers = task.user_registers();
+    if SYSCALL.get() != NO_SOURCE
+        && visit.report.state == state::BLOCKED
+        && !spans::is_open(&thread.syscall)
+        && !task.is_kernel_thread()
+        && arch::is_in_syscall(registers)
+    {
+        thread.syscall_sources = sources_of(task, arch::syscall(registers) as u64);
+        if thread.syscall_sources != 0 {
+            spans::open(&mut thread.syscall, visit.now, visit.report.state_ns);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn count_open(thread: &mut Thread, visit: &mut Visit) {
+    if SYSCALL.get() != NO_SOURCE {
+        visit.count(&mut thread.syscall, SYSCALL.get(), thread.syscall_sources, 0);
+    }
 }

@@ -6,7 +6,7 @@ use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_NOEXIST};
 use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{btf_map, map};
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, ProgramArray, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, ProgramArray, RingBuf};
 use profiler_common::sources::{Cost, TIMED_EVERY};
 use profiler_common::tables::{self, Bucket, Control, Cpu, GroupState, Page, Row};
 
@@ -80,6 +80,11 @@ pub trait Map: Sized {
 }
 
 impl<V> Map for Array<V> {
+    type Key = u32;
+    type Value = V;
+}
+
+impl<V> Map for PerCpuArray<V> {
     type Key = u32;
     type Value = V;
 }

@@ -3,3 +3,4 @@
 pub mod maps;
 pub mod ring;
 pub mod sums;
+pub mod threads;

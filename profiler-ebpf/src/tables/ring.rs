@@ -45,6 +45,9 @@ pub fn is_nearly_full() -> bool {
 #[inline(always)]
 pub fn send(header: *const Header, len: u64, urgent: bool) -> bool {
     let ring = (&raw const RING).cast_mut().cast();
+    if sys::is_void() {
+        return false;
+    }
     // SAFETY: the verifier checks that `len` bytes can be read.
     unsafe {
         let wake = if urgent || uses_more_than(1) { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };

@@ -4,7 +4,7 @@
 //! added to atomically, so no program waits for another. A value always lands somewhere: a full table takes away its
 //! stack first, and its cgroup last.
 
-use profiler_common::config::{NO_SOURCE, SOURCES};
+use profiler_common::config::{NO_SOURCE, NO_STACKS, SOURCES};
 use profiler_common::tables::{self, Page, Row, RowKey, SPILL_ROWS, TaskName, UNKNOWN_CGROUP, kind};
 use profiler_common::{bucket, hash};
 
@@ -217,6 +217,12 @@ pub fn threshold(source: u8) -> u64 {
     config!(thresholds[sys::opaque(source.into()) as usize % SOURCES])
 }
 
+/// Whether any span of `source` gets a stack.
+#[inline(always)]
+pub fn takes_stacks(source: u8) -> bool {
+    wants_stack(source, NO_STACKS - 1)
+}
+
 /// Whether a span of this length gets a stack.
 #[inline(always)]
 pub fn wants_stack(source: u8, weight: u64) -> bool {
@@ -228,6 +234,14 @@ pub fn wants_stack(source: u8, weight: u64) -> bool {
 pub fn add_span(key: &mut RowKey, half: u32, weight: u64) {
     if let Some(row) = row(key, half) {
         sys::add(&mut row.sums.samples, 1);
+        sys::add(&mut row.sums.weight, weight);
+    }
+}
+
+/// Adds `weight` that is no sample of its own.
+#[inline(always)]
+pub fn add_weight(key: &mut RowKey, half: u32, weight: u64) {
+    if let Some(row) = row(key, half) {
         sys::add(&mut row.sums.weight, weight);
     }
 }

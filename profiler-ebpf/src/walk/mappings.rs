@@ -116,7 +116,8 @@ impl Mappings {
     pub fn begin(&mut self, mm: Typed) {
         let (process, earlier) = (Process::current(), self.process);
         self.process = process;
-        if offset!(mm_changes) != 0 {
+        // A walk from outside that lacked memory has not announced the files that it met.
+        if offset!(mm_changes) != 0 && !cfg!(feature = "remote") {
             let epoch =
                 maps::control().map_or(0, |control| sys::load(&control.epoch) + sys::load(&control.layouts_added));
             let version = epoch << 32 | u64::from(mm.get::<u32>(offset!(mm_changes)));

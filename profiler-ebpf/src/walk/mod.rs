@@ -31,6 +31,7 @@ use profiler_common::runtimes::FrameKind;
 use crate::kernel::sys::{self, Loop};
 use crate::kernel::task::Task;
 use crate::settings::{config, offset};
+pub use java::contended_monitor;
 use scratch::Scratch;
 use turns::BY_MAPPING;
 use window::Window;
@@ -98,8 +99,8 @@ fn walk(scratch: &mut Scratch) -> bool {
     }
     let thread = Task::current().tid();
     *scratch.stack_top(thread) = window.end(thread, scratch.registers.sp);
-    // If there are more frames, a runtime has added its own.
-    if scratch.unfinished.depth == scratch.depth {
+    // If there are more frames, a runtime has added its own. A thread that is asleep can simply be walked again later.
+    if scratch.unfinished.depth == scratch.depth && !cfg!(feature = "remote") {
         unfinished::send_unfinished(scratch, window);
     }
     true

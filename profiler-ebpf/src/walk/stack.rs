@@ -10,7 +10,8 @@ use profiler_common::records;
 use profiler_common::tables::{RowKey, kind};
 use profiler_common::unwind::Registers;
 
-use super::publish::{UNSENT, publish, publish_frames};
+pub use super::publish::UNSENT;
+use super::publish::{publish, publish_frames};
 use super::scratch::{self, Scratch};
 use crate::kernel::arch;
 use crate::kernel::sys::{self, Loop, Typed};
@@ -66,10 +67,59 @@ pub fn take(context: *mut c_void, start: Start, key: &mut RowKey) {
         user_stack(scratch.slot as u32)
     };
     scratch.release();
+    set_kind(key);
+}
+
+/// Sets the kind of a `key` whose ids have been taken.
+#[inline(always)]
+pub fn set_kind(key: &mut RowKey) {
     key.kind = kind::STACK;
     if sys::load(&key.user) == UNSENT || sys::load(&key.kernel) == UNSENT {
         (key.user, key.kernel, key.kind) = (0, 0, kind::RING_FULL);
     }
+}
+
+/// The id of the stack with which the current task entered the kernel, or [`UNSENT`].
+#[inline(always)]
+pub fn at_entry() -> u64 {
+    with_registers_at_entry(|scratch| user_stack(scratch.slot as u32))
+}
+
+/// The same with one call fewer, which the walk of a sleeper needs to find its copies.
+#[cfg(feature = "remote")]
+#[inline(always)]
+pub fn of_sleeper() -> u64 {
+    with_registers_at_entry(walk_and_publish)
+}
+
+#[inline(always)]
+fn with_registers_at_entry(take: impl FnOnce(&mut Scratch) -> u64) -> u64 {
+    let Some(scratch) = scratch::claim() else { return UNSENT };
+    registers_at_entry(&mut scratch.registers);
+    scratch.precise_pc = 0;
+    let id = take(scratch);
+    scratch.release();
+    id
+}
+
+/// The id of the kernel stack of a task that is off the CPU, or [`UNSENT`]. The kernel leaves the scheduler's functions out of it.
+#[inline(always)]
+pub fn in_kernel(task: Task) -> u64 {
+    let Some(scratch) = scratch::claim() else { return UNSENT };
+    scratch.precise_pc = 0;
+    let buffer = addresses(scratch);
+    // SAFETY: the size is the buffer's.
+    let bytes = unsafe {
+        helper::bpf_get_task_stack(
+            task.0.0.cast_mut().cast(),
+            buffer.as_mut_ptr().cast(),
+            size_of_val(buffer) as u32,
+            0,
+        )
+    };
+    let id = publish_addresses(scratch, bytes);
+    scratch.release();
+    id
 }
 
 /// Copies the registers with which the current task entered the kernel.
@@ -87,7 +137,12 @@ extern "C" fn registers_at_entry(registers: *mut Registers) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn user_stack(slot: u32) -> u64 {
-    scratch::at(slot).map_or(0, |scratch| if super::walk(scratch) { publish_frames(scratch) } else { 0 })
+    scratch::at(slot).map_or(0, walk_and_publish)
+}
+
+#[inline(always)]
+fn walk_and_publish(scratch: &mut Scratch) -> u64 {
+    if super::walk(scratch) { publish_frames(scratch) } else { 0 }
 }
 
 /// The kernel's own walker gives bare addresses, which take the place of the frames in the record.

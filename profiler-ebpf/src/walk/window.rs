@@ -1,7 +1,6 @@
 //! Reading user memory through a window: one copy of many words costs about as much as a copy of one.
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
-use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use profiler_common::tables::{self, WINDOW_BYTES};
@@ -136,10 +135,9 @@ impl Window {
     fn copy(&mut self, len: u64) -> bool {
         let len = (sys::opaque(len.wrapping_sub(8)) & (PAGE - 8)) + 8;
         // SAFETY: the length is at most the buffer's.
-        let error =
-            unsafe { helper::bpf_probe_read_user(self.0.words.as_mut_ptr().cast(), len as u32, self.0.start as _) };
-        self.0.len = if error == 0 { len } else { 0 };
-        error == 0
+        let is_read = unsafe { sys::copy_user(self.0.words.as_mut_ptr().cast(), len, self.0.start) };
+        self.0.len = if is_read { len } else { 0 };
+        is_read
     }
 }
 

@@ -140,6 +140,7 @@ async fn aside<T: Send + 'static>(
 
 async fn render(
     format: Format,
+    view: View,
     place: OwnedSemaphorePermit,
     profile: impl FnOnce() -> Arc<Profile> + Send + 'static,
 ) -> Result<Held, Refusal> {
@@ -147,7 +148,7 @@ async fn render(
         // Rendering takes several times the memory of its result, so only one runs at a time.
         static TURN: Mutex<()> = Mutex::new(());
         let (_turn, mut body) = (lock(&TURN), Vec::new());
-        formats::render(&profile(), format, &View::default(), &mut body)?;
+        formats::render(&profile(), format, &view, &mut body)?;
         Ok(Held { body, _place: place })
     })
     .await
@@ -183,7 +184,7 @@ impl Routes {
             return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET".into()));
         }
         match path {
-            "" => self.page().await,
+            "" => self.page(request.uri.query().unwrap_or_default()).await,
             "/metrics" => self.metrics().await,
             "/healthz" => self.health().await,
             "/debug/pprof/profile" => self.profile(request.uri.query().unwrap_or_default()).await,
@@ -233,10 +234,11 @@ impl Routes {
             call_clock_cpu(&mut profile);
             Arc::new(profile)
         };
-        Ok(response("application/octet-stream", render(Format::Pprof, place, narrowed).await?))
+        Ok(response("application/octet-stream", render(Format::Pprof, View::default(), place, narrowed).await?))
     }
 
-    async fn page(&self) -> Result<Response, Refusal> {
+    async fn page(&self, query: &str) -> Result<Response, Refusal> {
+        let idle = form_urlencoded::parse(query.as_bytes()).any(|(name, _)| name.eq_ignore_ascii_case("idle"));
         let place = place(&self.profiles)?;
         let pieces = self.ask(Request::Recent).await?;
         let merged = move || {
@@ -248,7 +250,10 @@ impl Routes {
             pieces.iter().for_each(|piece| profile.merge(piece));
             Arc::new(profile)
         };
-        Ok(response("text/html; charset=utf-8", render(Format::Html, place, merged).await?))
+        Ok(response(
+            "text/html; charset=utf-8",
+            render(Format::Html, View { idle, ..View::default() }, place, merged).await?,
+        ))
     }
 }
 

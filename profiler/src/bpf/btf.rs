@@ -1,6 +1,6 @@
 //! Member offsets and tracepoints from the kernel's BTF.
 //!
-//! Only structures, enums and typedefs are indexed, in place. Readers that build every type of a kernel cost more time and
+//! Only structures, enums, typedefs and functions are indexed, in place. Readers that build every type of a kernel cost more time and
 //! memory than the rest of start-up together.
 
 use foldhash::HashMap;
@@ -10,6 +10,7 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
+const FUNCTION: u32 = 12;
 
 /// A view of a BTF blob in this machine's byte order.
 pub struct Btf<'a> {
@@ -21,6 +22,7 @@ pub struct Btf<'a> {
     structs: HashMap<&'a [u8], Vec<u32>>,
     enums: Vec<u32>,
     typedefs: Vec<u32>,
+    functions: Vec<u32>,
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u32> {
@@ -47,9 +49,16 @@ impl<'a> Btf<'a> {
         if word(blob, 0)? as u16 != 0xeb9f {
             return None;
         }
-        let (structs, enums, typedefs) = Default::default();
-        let mut btf =
-            Self { types: section(8)?, strings: section(16)?, starts: vec![u32::MAX], structs, enums, typedefs };
+        let (structs, enums, typedefs, functions) = Default::default();
+        let mut btf = Self {
+            types: section(8)?,
+            strings: section(16)?,
+            starts: vec![u32::MAX],
+            structs,
+            enums,
+            typedefs,
+            functions,
+        };
         let mut at = 0;
         while at < btf.types.len() {
             let id = btf.starts.len() as u32;
@@ -59,6 +68,7 @@ impl<'a> Btf<'a> {
                 STRUCT => btf.structs.entry(btf.string(found.name)?).or_default().push(id),
                 ENUM => btf.enums.push(id),
                 TYPEDEF => btf.typedefs.push(id),
+                FUNCTION => btf.functions.push(id),
                 _ => {}
             }
             // The size of what follows, by the kinds of `linux/btf.h`.
@@ -116,6 +126,17 @@ impl<'a> Btf<'a> {
     /// The name of each tracepoint, and the id of the type that gives its arguments.
     pub fn tracepoints(&self) -> impl Iterator<Item = (&'a [u8], u32)> {
         self.typedefs.iter().filter_map(|&id| Some((self.string(self.get(id)?.name)?.strip_prefix(b"btf_trace_")?, id)))
+    }
+
+    /// The id of the function called `name`.
+    pub fn function(&self, name: &str) -> Option<u32> {
+        let name = [name.as_bytes(), b"\0"].concat();
+        let is_named = |id: &u32| {
+            self.get(*id)
+                .and_then(|it| self.strings.get(it.name as usize..))
+                .is_some_and(|rest| rest.starts_with(&name))
+        };
+        self.functions.iter().copied().find(is_named)
     }
 
     /// The value of an enum's constant.

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya_obj::btf::BtfFeatures;
-use aya_obj::generated::{BPF_PSEUDO_MAP_FD, bpf_insn, bpf_map_type, bpf_prog_type};
+use aya_obj::generated::{BPF_PSEUDO_MAP_FD, bpf_attach_type, bpf_insn, bpf_map_type, bpf_prog_type};
 use aya_obj::{EbpfSectionKind, Function, ProgramSection};
 
 use super::successors::Loaded;
@@ -22,6 +22,10 @@ use super::{Needs, Program, support, sys};
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/aarch64.o");
+#[cfg(target_arch = "x86_64")]
+static REMOTE_OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64-remote.o");
+#[cfg(target_arch = "aarch64")]
+static REMOTE_OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/aarch64-remote.o");
 
 /// Linux 6.1 knows every kind of type that an object can have.
 const BTF_FEATURES: BtfFeatures = BtfFeatures::new(true, true, true, true, true, true, true, true);
@@ -68,6 +72,16 @@ impl Loader {
     pub fn new(needs: &Needs, other: Option<&Path>) -> Result<(Self, Linked)> {
         let read = |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
         let file = other.map(read).transpose()?.map_or(Cow::Borrowed(OBJECT), Cow::Owned);
+        Self::of_file(file, needs, None)
+    }
+
+    /// The same for the object that walks the stacks of sleeping threads. It shares the maps of this one, except for its variables,
+    /// the optional maps and those that `needs` names.
+    pub fn remote(&self, needs: &Needs) -> Result<(Self, Linked)> {
+        Self::of_file(Cow::Borrowed(REMOTE_OBJECT), needs, Some(self))
+    }
+
+    fn of_file(file: Cow<'static, [u8]>, needs: &Needs, first: Option<&Self>) -> Result<(Self, Linked)> {
         let mut code = parse(&file)?;
         code.patch_map_data(needs.settings.iter().map(|(name, bytes)| (*name, (&bytes[..], true))).collect())?;
         for &(name, _) in &needs.maps {
@@ -79,7 +93,14 @@ impl Loader {
                 .set_max_entries(largest);
         }
         let make = || {
-            let made = |(name, map): (&String, _)| Ok((name.clone(), make_map(name, map).context(name.clone())?));
+            let made = |(name, map): (&String, _)| {
+                let is_own = name.starts_with('.') || needs.maps.iter().any(|(own, _)| own == name);
+                let map = match first.and_then(|first| first.maps.get(name)).filter(|_| !is_own) {
+                    Some(shared) => Map { fd: shared.fd.try_clone()?, ..*shared },
+                    None => make_map(name, map).context(name.clone())?,
+                };
+                Ok((name.clone(), map))
+            };
             let (optional, needed): (Vec<_>, Vec<_>) =
                 code.maps.iter().partition(|(name, _)| name.starts_with(OPTIONAL_MAP));
             let maps = needed.into_iter().map(made).collect::<Result<_>>()?;
@@ -137,14 +158,21 @@ impl Loader {
                 ProgramSection::PerfEvent => bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
                 ProgramSection::TracePoint => bpf_prog_type::BPF_PROG_TYPE_TRACEPOINT,
                 ProgramSection::RawTracePoint => bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
-                ProgramSection::BtfTracePoint => bpf_prog_type::BPF_PROG_TYPE_TRACING,
+                ProgramSection::BtfTracePoint | ProgramSection::Iter { .. } => bpf_prog_type::BPF_PROG_TYPE_TRACING,
                 ProgramSection::UProbe { .. } => bpf_prog_type::BPF_PROG_TYPE_KPROBE,
                 ref other => bail!("the program {name} is of a kind that is not supported: {other:?}"),
             },
             function: &function,
             license: &declared.license,
             btf: self.btf.as_fd(),
-            tracepoint_type: program.tracepoint.map(|name| support::kernel_types()?.tracepoint(name)).transpose()?,
+            hook: match (program.tracepoint, &declared.section, support::kernel_types()?) {
+                (Some(name), _, types) => Some((bpf_attach_type::BPF_TRACE_RAW_TP, types.tracepoint(name)?)),
+                (None, ProgramSection::Iter { .. }, types) => Some((
+                    bpf_attach_type::BPF_TRACE_ITER,
+                    types.task_iterator.context("this kernel cannot list tasks")?,
+                )),
+                _ => None,
+            },
         };
         let started = Instant::now();
         let result = sys::load_program(&request, &mut []);
@@ -253,7 +281,7 @@ mod tests {
     /// Newer kernels allow more, and the verifier counts only the code that a capture's settings leave.
     #[test]
     fn every_program_fits_the_oldest_kernels_stack() {
-        for name in ["x86_64", "aarch64"] {
+        for name in ["x86_64", "aarch64", "x86_64-remote", "aarch64-remote"] {
             let file = std::fs::read(format!("{}/objects/{name}.o", env!("CARGO_MANIFEST_DIR"))).unwrap();
             let mut object = super::parse(&file).unwrap();
             object.relocate_calls(&object.functions.keys().map(|&(section, _)| section).collect()).unwrap();
@@ -262,7 +290,8 @@ mod tests {
                 let [calls, bytes] = deepest(code(program), 0);
                 assert!(calls <= 8 && bytes <= 512, "{name} nests {calls} calls, which take {bytes} bytes");
             }
-            assert!(deepest(code(&object.programs["overflow"]), 0) >= [7, 400]);
+            let walker = if name.ends_with("remote") { "walk_sleeper" } else { "overflow" };
+            assert!(deepest(code(&object.programs[walker]), 0) >= [7, 400]);
         }
     }
 

@@ -9,13 +9,15 @@ mod loader;
 mod needs;
 mod object;
 mod record;
+mod remote;
 mod shared;
 mod slots;
 mod successors;
 mod support;
 mod sys;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,7 +29,9 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::bpf_map_type;
 use profiler_common::config::{Config, GROUP_SIZE, filter};
 use profiler_common::sources::{Cost, TIMED_EVERY};
-use profiler_common::tables::{self, Control, Cpu, GroupState, Page, Row, Thread};
+use profiler_common::tables::{self, Control, Cpu, GroupState, Page, Row};
+use profiler_common::threads::{Report, Thread};
+use zerocopy::FromBytes;
 
 pub use arenas::Arenas;
 pub use hash_map::HashMap;
@@ -37,6 +41,7 @@ pub use loader::OPTIONAL;
 pub use needs::{Needs, Program};
 pub use object::Object;
 pub use record::{Record, SnapshotPart, VDSO};
+pub use remote::{RemoteSetup, RemoteWalker};
 pub(crate) use shared::word;
 pub use shared::{Plain, Shared};
 pub use slots::Slots;
@@ -167,6 +172,11 @@ impl Kernel {
         })
     }
 
+    /// Whether this capture has asked for `program`.
+    pub fn wants(&self, program: &str) -> bool {
+        self.wanted.iter().any(|wanted| wanted.name == program)
+    }
+
     /// Tells the programs which PID namespace this process is in.
     fn locate(&mut self) -> Result<()> {
         self.object.load(&[Program::unattached("locate")])?;
@@ -208,9 +218,32 @@ impl Kernel {
 
     /// Charges what the counters of `cpu` hold to the task that runs there.
     pub fn flush(&self, cpu: u32) {
-        if let Ok(flush) = self.object.program("flush") {
-            // It may interrupt a program that is reading the same counters. A CPU that has gone offline fails.
-            (0..8).find(|_| !matches!(sys::run(flush, 0, Some(cpu)), Ok(1)));
+        // It may interrupt a program that is reading the same counters.
+        (0..8).find(|_| self.interrupt(cpu, "flush") != Some(1));
+    }
+
+    /// Runs `program` on `cpu`, and gives its result. There is none if it is not loaded, or if that CPU has gone offline.
+    pub fn interrupt(&self, cpu: u32, program: &str) -> Option<u32> {
+        sys::run(self.object.program(program).ok()?, 0, Some(cpu)).ok()
+    }
+
+    /// Goes through the target's threads, in a `mode` of `profiler_common::threads::sweep`.
+    pub fn sweep(&self, mode: u64, mut each: impl FnMut(Report)) -> Result<()> {
+        word!(self.control, 0, Control, sweep).store(mode, SeqCst);
+        word!(self.control, 0, Control, sweep_ns).store(0, SeqCst);
+        let mut output = File::from(sys::iterate(self.object.program("sweep")?).context("BPF_ITER_CREATE")?);
+        // The kernel has a buffer of eight pages. If a report did not fit there, it would run the program again for that thread.
+        let mut bytes = [0; 32 * size_of::<Report>()];
+        loop {
+            match output.read(&mut bytes) {
+                Ok(0) => return Ok(()),
+                Ok(len) => {
+                    bytes[..len].chunks(size_of::<Report>()).flat_map(Report::read_from_bytes).for_each(&mut each)
+                }
+                // The kernel takes a break after many tasks with no output.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error).context("cannot go through the threads"),
+            }
         }
     }
 
@@ -250,7 +283,9 @@ impl Kernel {
 
     /// Calls `each` with the ids of the stacks that waiting threads left the CPU with.
     pub fn held_stacks(&self, mut each: impl FnMut(u64)) -> Result<()> {
-        self.threads.for_each(|_, thread| [thread.stack.user, thread.stack.kernel].into_iter().for_each(&mut each))
+        self.threads.for_each(|_, Thread { stack, sleep, wall, .. }| {
+            [stack.user, stack.kernel, sleep.stack.user, sleep.stack.kernel, wall.user].into_iter().for_each(&mut each)
+        })
     }
 
     pub fn known_sets(&self) -> Result<KnownSets> {

@@ -14,7 +14,7 @@ use super::successors::{Loaded, Successors};
 use super::{Needs, Program, sys};
 
 pub struct Object {
-    loader: Arc<Loader>,
+    pub(super) loader: Arc<Loader>,
     /// The programs' instructions, which are large, until [`Self::done_loading`].
     code: Option<Linked>,
     programs: HashMap<&'static str, Arc<Loaded>>,
@@ -26,14 +26,17 @@ pub struct Object {
 impl Object {
     /// Makes the maps, with the sizes and settings of `needs`. `other` replaces the built-in object.
     pub(super) fn new(needs: &Needs, other: Option<&Path>) -> Result<Self> {
-        let (loader, code) = Loader::new(needs, other)?;
-        Ok(Self {
+        Loader::new(needs, other).map(Self::from_loader)
+    }
+
+    pub(super) fn from_loader((loader, code): (Loader, Linked)) -> Self {
+        Self {
             loader: Arc::new(loader),
             code: Some(code),
             programs: HashMap::new(),
             links: Vec::new(),
             to_successors: None,
-        })
+        }
     }
 
     pub fn map(&self, name: &str) -> Result<&Map> {

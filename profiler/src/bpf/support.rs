@@ -29,11 +29,13 @@ pub fn check_rights() -> Result<()> {
 pub struct KernelTypes {
     pub offsets: Offsets,
     tracepoints: HashMap<Box<[u8]>, u32>,
+    /// The id of the function that stands for the iterator over tasks.
+    pub(super) task_iterator: Option<u32>,
 }
 
 impl KernelTypes {
     /// The id of the type of a tracepoint's arguments.
-    pub(super) fn tracepoint(&self, name: &str) -> Result<u32> {
+    pub fn tracepoint(&self, name: &str) -> Result<u32> {
         self.tracepoints.get(name.as_bytes()).copied().with_context(|| format!("this kernel has no tracepoint {name}"))
     }
 }
@@ -74,5 +76,6 @@ fn read_types() -> Result<KernelTypes> {
             && copied.iter().all(|&offset| (offset as usize) < size_of::<maple::Node>()),
         "this kernel keeps its memory mappings in a way that this version of profiler cannot read; upgrade profiler"
     );
-    Ok(KernelTypes { offsets, tracepoints: btf.tracepoints().map(|(name, id)| (name.into(), id)).collect() })
+    let tracepoints = btf.tracepoints().map(|(name, id)| (name.into(), id)).collect();
+    Ok(KernelTypes { offsets, tracepoints, task_iterator: btf.function("bpf_iter_task") })
 }

@@ -86,8 +86,8 @@ pub struct ProgramLoad<'a> {
     pub function: &'a aya_obj::Function,
     pub license: &'a CStr,
     pub btf: BorrowedFd<'a>,
-    /// For a program on a BTF tracepoint, the id of that tracepoint's type in the kernel's BTF.
-    pub tracepoint_type: Option<u32>,
+    /// For a program on a BTF tracepoint or an iterator: which of the two, and its id in the kernel's BTF.
+    pub hook: Option<(bpf_attach_type, u32)>,
 }
 
 /// Has the verifier check a program. It explains itself in `log`, unless that is empty.
@@ -102,8 +102,8 @@ pub fn load_program(request: &ProgramLoad, log: &mut [u8]) -> io::Result<OwnedFd
         (attr.license, attr.prog_btf_fd) = (request.license.as_ptr() as u64, request.btf.as_raw_fd() as u32);
         (attr.func_info, attr.func_info_cnt) = (functions.as_ptr() as u64, function.func_info.len() as u32);
         attr.func_info_rec_size = function.func_info_rec_size as u32;
-        if let Some(id) = request.tracepoint_type {
-            (attr.attach_btf_id, attr.expected_attach_type) = (id, bpf_attach_type::BPF_TRACE_RAW_TP as u32);
+        if let Some((kind, id)) = request.hook {
+            (attr.attach_btf_id, attr.expected_attach_type) = (id, kind as u32);
         }
         if !log.is_empty() {
             (attr.log_buf, attr.log_size, attr.log_level) = (log.as_mut_ptr() as u64, log.len() as u32, 1);
@@ -124,6 +124,15 @@ pub fn load_program(request: &ProgramLoad, log: &mut [u8]) -> io::Result<OwnedFd
 /// Has `program` run at the BTF tracepoint that it was loaded for, until the result is closed.
 pub fn attach(program: BorrowedFd) -> io::Result<OwnedFd> {
     open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32)
+}
+
+/// A file whose content is what the iterator `program` writes. The kernel runs that as the file is read.
+pub fn iterate(program: BorrowedFd) -> io::Result<OwnedFd> {
+    let link = open(bpf_cmd::BPF_LINK_CREATE, |attr| {
+        attr.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+        attr.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    })?;
+    open(bpf_cmd::BPF_ITER_CREATE, |attr| attr.iter_create.link_fd = link.as_raw_fd() as u32)
 }
 
 /// Stores a descriptor in an array of perf events, of programs or of maps, or clears the slot.

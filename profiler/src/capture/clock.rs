@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use profiler_common::config::Config;
+
 use super::Plan;
 
 /// The time between drains that nobody waits for. They also notice a CPU that has come online.
@@ -39,12 +41,14 @@ pub struct Clock {
     /// When unused stacks were last aged, and when spans that will never end were last looked for.
     pub swept: Instant,
     pub spans_swept: Instant,
+    pub threads_swept: Instant,
     pub drains_since_sweep: u32,
 }
 
 impl Clock {
-    /// `carries` says that counts wait for a sample. Each drain takes those to `[unsampled]`, so drains are kept rare.
-    pub fn start(plan: &Plan, carries: bool) -> Self {
+    pub fn start(plan: &Plan, config: &Config) -> Self {
+        // Each drain takes the counts that wait for a sample to `[unsampled]`, so where there are any, drains are kept rare.
+        let carries = config.reads_at_switch != 0 && !plan.counts_only;
         let fresh_for = plan.tuning.drain_every.unwrap_or(Duration::from_secs(if carries { 10 } else { 1 }));
         let rests = plan.on_demand && plan.tuning.drain_every.is_none();
         let drain_every = if rests { fresh_for.max(UNREAD_DRAIN) } else { fresh_for };
@@ -58,6 +62,7 @@ impl Clock {
             drain_every,
             swept: now,
             spans_swept: now,
+            threads_swept: now,
             drains_since_sweep: 0,
         }
     }

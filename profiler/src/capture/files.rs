@@ -132,7 +132,7 @@ pub struct Pending(Option<Receiver<()>>);
 
 impl Pending {
     /// Says whether the work was done in time.
-    pub fn wait(self, most: Duration) -> bool {
-        self.0.is_some_and(|signal| signal.recv_timeout(most) != Err(RecvTimeoutError::Timeout))
+    pub fn wait(&self, most: Duration) -> bool {
+        self.0.as_ref().is_some_and(|signal| signal.recv_timeout(most) != Err(RecvTimeoutError::Timeout))
     }
 }

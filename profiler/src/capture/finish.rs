@@ -18,6 +18,9 @@ impl Capture {
         let mut fresh = RawInterval::new(&self.layout, &self.meter.counters.counters, &self.plan);
         fresh.profile.notes.clone_from(&self.notes);
         let mut interval = std::mem::replace(&mut self.interval, fresh);
+        if let Some(clock) = self.layout.plain_clock().filter(|_| self.plan.wall) {
+            interval.divide_running_time(clock);
+        }
         let profile = &mut interval.profile;
         let Stretch { start_ns, duration_ns, step_ns } = self.clock.cut();
         (profile.start_ns, profile.duration_ns) = (start_ns, duration_ns);
@@ -30,12 +33,12 @@ impl Capture {
         profile.samples.skipped = self.meter.take_skipped(&self.layout);
         for (path, cgroup) in &mut profile.cgroups {
             cgroup.container = self.containers.of(path);
-            let blaming = self.layout.spans.iter().filter(|span| span.source.description.blames_neighbours);
-            let waited: u64 =
-                blaming.filter_map(|span| cgroup.histograms.get(&*span.source.key)).map(|waits| waits.sum).sum();
-            let behind_itself = waited.saturating_sub(cgroup.waited_behind.values().sum());
-            if behind_itself > 0 {
-                *cgroup.waited_behind.entry(path.clone()).or_default() += behind_itself;
+            for (span, resource) in self.layout.blaming() {
+                let waited = cgroup.histograms.get(&*span.source.key).map_or(0, |waits| waits.sum);
+                let behind_itself = waited.saturating_sub(cgroup.behind(resource).values().sum());
+                if behind_itself > 0 {
+                    *cgroup.behind_mut(resource).entry(path.clone()).or_default() += behind_itself;
+                }
             }
         }
         profile.name_neighbours(|path| self.containers.of(path));

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use perf_event_open_sys::bindings as abi;
-use profiler_common::config::{self, GROUP_SIZE, GROUPS, SOURCES, weight};
+use profiler_common::config::{self, GROUP_SIZE, GROUPS, NO_STACKS, SOURCES, weight};
 
 use super::plan::{Plan, Weight};
 use super::scopes::{Scope, Scopes};
+use crate::event;
 use crate::perf::{Counter, Counters};
-use crate::profile::Status;
-use crate::sources::{self, Description, Source, Span};
+use crate::profile::{Resource, Status};
+use crate::sources::{self, Description, Part, Source, Span};
 use crate::usage::Usage;
 
 /// Counters that the programs read together. After a weak split they are several groups to the kernel.
@@ -20,6 +21,8 @@ pub struct Reader {
     pub samples: bool,
     pub is_tracepoint: bool,
     pub is_precise: bool,
+    /// It samples the CPU clock, in the whole target and at every privilege level.
+    pub is_plain_clock: bool,
     pub scope: Scope,
     pub settings: config::Group,
 }
@@ -31,19 +34,28 @@ impl Reader {
     }
 }
 
-/// The histogram that a source feeds.
+/// The column and the histogram that a source feeds.
 #[derive(Clone)]
 pub struct Weighed {
     pub key: String,
     pub unit: &'static str,
     /// Lighter values get no stack.
     pub threshold: u64,
+    pub has_histogram: bool,
+    /// The marker that ends each of its stacks.
+    pub state: Option<&'static str>,
 }
 
 impl Weighed {
-    fn by(source: &Source, plan: &Plan) -> Self {
-        let Description { unit, threshold, .. } = *source.description;
-        Self { key: source.key.clone(), unit, threshold: plan.min_weight.unwrap_or(threshold) }
+    fn by(source: &Source, part: &Part, plan: &Plan) -> Self {
+        let Description { unit, threshold, events, always_takes_stacks, .. } = *source.description;
+        let threshold = match plan.min_weight {
+            _ if events.is_none() && !plan.span_stacks && !always_takes_stacks => NO_STACKS,
+            Some(least) if part.leaf.is_none() => least.min(NO_STACKS - 1),
+            _ => threshold,
+        };
+        let key = part.key.unwrap_or(&source.key).into();
+        Self { key, unit, threshold, has_histogram: part.has_histogram, state: part.leaf }
     }
 }
 
@@ -110,11 +122,17 @@ impl Layout {
                 capped: (!read_at_switch && samples_partly(leader)).into(),
                 ..Default::default()
             };
-            let plain = |unit| Weighed { key: "weight".into(), unit, threshold: plan.min_weight.unwrap_or(0) };
+            let plain = |unit| Weighed {
+                key: "weight".into(),
+                unit,
+                threshold: plan.min_weight.unwrap_or(0),
+                has_histogram: true,
+                state: None,
+            };
             layout.weights.push(match (source_of_group.get(&leader.request_group), &plan.weight) {
                 (Some(source), _) => {
                     weigh_by_hardware(leader, &mut settings)?;
-                    Some(Weighed::by(source, plan))
+                    Some(Weighed::by(source, &Part::TIMED, plan))
                 }
                 (None, Some(Weight::Hardware)) => {
                     weigh_by_hardware(leader, &mut settings)?;
@@ -130,6 +148,7 @@ impl Layout {
                 samples: !plan.counts_only,
                 is_tracepoint: leader.tracepoint.is_some(),
                 is_precise: leader.is_precise(),
+                is_plain_clock: is_plain_clock(&plan.groups[leader.request_group]),
                 scope,
                 settings,
             });
@@ -140,11 +159,13 @@ impl Layout {
         for source in plan.latency.iter().filter(|source| source.description.events.is_none()) {
             if layout.spans.iter().all(|span| span.source != *source) {
                 ensure!(
-                    layout.weights.len() < SOURCES,
+                    layout.weights.len() + source.description.parts.len() <= SOURCES,
                     Usage(format!("at most {SOURCES} events and sources can be used at once"))
                 );
                 layout.spans.push(Span { number: layout.weights.len() as u8, source: source.clone() });
-                layout.weights.push(Some(Weighed::by(source, plan)));
+                layout
+                    .weights
+                    .extend(source.description.parts.iter().map(|part| Some(Weighed::by(source, part, plan))));
             }
         }
         Ok(layout)
@@ -155,19 +176,46 @@ impl Layout {
         let of_kind = |kind: &Description| {
             self.spans.iter().filter(|span| span.source.description.name == kind.name).cloned().collect::<Vec<_>>()
         };
-        sources::ALL.iter().map(move |&kind| (kind, of_kind(kind))).filter(|(_, spans)| !spans.is_empty())
+        sources::ALL
+            .iter()
+            .chain(&[&sources::WALL, &sources::THREADS])
+            .map(move |&kind| (kind, of_kind(kind)))
+            .filter(|(_, spans)| !spans.is_empty())
     }
 
-    pub fn blames_neighbours(&self) -> bool {
-        self.spans.iter().any(|span| span.source.description.blames_neighbours)
+    /// The sources whose waits are shared among neighbours, each with what it waits for.
+    pub fn blaming(&self) -> impl Iterator<Item = (&Span, Resource)> {
+        self.spans.iter().filter_map(|span| Some((span, span.source.description.blames?)))
+    }
+
+    /// The number of the first reader that [is a plain clock](Reader::is_plain_clock).
+    pub fn plain_clock(&self) -> Option<u8> {
+        self.readers.iter().position(|reader| reader.is_plain_clock).map(|index| index as u8)
+    }
+
+    pub fn times_run_queue(&self) -> bool {
+        self.blaming().any(|(_, resource)| resource == Resource::Cpu)
+    }
+
+    pub fn spans_take_stacks(&self) -> bool {
+        self.weights[self.readers.len()..].iter().flatten().any(|weighed| weighed.threshold != NO_STACKS)
     }
 
     /// By source.
     pub fn stack_ends(&self) -> Vec<StackEnds> {
         let of_events = self.readers.iter().map(|reader| StackEnds { in_program: reader.is_tracepoint, leaf: None });
-        let of_span = |span: &Span| StackEnds { in_program: true, leaf: span.source.function().map(String::from) };
-        of_events.chain(self.spans.iter().map(of_span)).collect()
+        let of_parts = self.spans.iter().flat_map(|span| {
+            let ends = |_| StackEnds { in_program: true, leaf: span.source.function().map(String::from) };
+            span.source.description.parts.iter().map(ends)
+        });
+        of_events.chain(of_parts).collect()
     }
+}
+
+/// Whether `group` has a leader whose samples can carry wall time.
+pub fn is_plain_clock(group: &event::Group) -> bool {
+    let leader = &group.events[0];
+    event::is_clock(&leader.attr) && leader.modifiers.trim_matches(['S', 'W']).is_empty() && group.cgroup.is_none()
 }
 
 /// Whether a clock samples in only some of the time that it counts.

@@ -3,6 +3,7 @@
 mod builder;
 mod catalog;
 mod clock;
+mod collect;
 mod files;
 mod finish;
 mod interval;
@@ -13,42 +14,44 @@ mod opener;
 mod plan;
 mod scopes;
 mod settings;
+mod sleepers;
 mod stacks;
 mod start;
+mod sweep;
 mod throttling;
 mod unfinished;
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use profiler_common::sources::Cost;
-use profiler_common::tables::{Control, GroupState, UNKNOWN_CGROUP, kind};
+use profiler_common::tables::{Control, GroupState};
+use profiler_common::threads::sweep as mode;
 
-use crate::bpf::{Drained, Kernel, word};
+use crate::bpf::{Kernel, word};
 use crate::event_loop::watch;
-use crate::profile::{Profile, Samples};
+use crate::profile::Profile;
 use crate::scope::{Target, container, cpus};
-use crate::sources::{Members, Tracker};
+use crate::sources::Tracker;
 use catalog::Catalog;
 use clock::Clock;
 pub use files::{Code, Found};
-use interval::Drain;
 pub use interval::{RawInterval, Shown};
 use layout::Layout;
-use meter::{CounterDelta, Meter};
+use meter::Meter;
 pub use plan::{Attribute, Plan, Tuning, Unwind, Weight};
 use scopes::Scopes;
 pub use scopes::processes_in;
+use sleepers::Sleepers;
 pub use stacks::{StackSamples, Stacks, Walk};
+use sweep::LateTables;
 use throttling::Throttling;
 
-/// How often unused stacks are aged and throttled time is read.
-const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// The least time between drains when a table is filling up.
 const EARLIEST_DRAIN: Duration = Duration::from_millis(20);
-/// Notes in one profile, past which those about single files and processes are left out.
-const MOST_NOTES: usize = 64;
+/// The least time between the sweeps over all threads that nobody has asked for.
+const THREADS_EVERY: Duration = Duration::from_millis(900);
 
 /// Dropping a capture ends it, and leaves nothing in the kernel.
 pub struct Capture {
@@ -59,6 +62,9 @@ pub struct Capture {
     meter: Meter,
     catalog: Catalog,
     trackers: Vec<Box<dyn Tracker>>,
+    /// There is one if open waits take stacks.
+    sleepers: Option<Sleepers>,
+    late_tables: Option<LateTables>,
     interval: RawInterval,
     containers: container::Names,
     throttling: Option<Throttling>,
@@ -116,7 +122,10 @@ impl Capture {
             tokio::select! {
                 biased;
                 result = &mut end => return Ok(result),
-                () = tokio::time::sleep_until(self.clock.due.into()) => self.drain()?,
+                () = tokio::time::sleep_until(self.clock.due.into()) => {
+                    self.follow_cpus()?;
+                    self.collect((self.clock.threads_swept.elapsed() >= THREADS_EVERY).then_some(mode::COUNT))?;
+                }
                 ready = ring_readiness.readable() => {
                     ready?.clear_ready();
                     if self.receive() {
@@ -129,15 +138,19 @@ impl Capture {
         }
     }
 
-    /// Moves the kernel's sums into this process. It blocks for one RCU grace period, some milliseconds.
+    /// Moves the kernel's sums into this process, so that an interval can end. It blocks for one RCU grace period, some milliseconds.
     pub fn drain(&mut self) -> Result<()> {
         self.follow_cpus()?;
-        self.collect(false)
+        self.collect(Some(mode::CUT))
     }
 
     /// Drains, unless the last drain is recent enough.
     pub fn freshen(&mut self) -> Result<()> {
-        if self.clock.drained.elapsed() > self.clock.fresh_for { self.drain() } else { Ok(()) }
+        if self.clock.drained.elapsed() <= self.clock.fresh_for {
+            return Ok(());
+        }
+        self.follow_cpus()?;
+        self.collect(None)
     }
 
     /// Catches up with CPUs that came or went. Every drain does this too.
@@ -151,148 +164,7 @@ impl Capture {
 
     /// Disables the events and drains for the last time.
     pub fn stop(&mut self) -> Result<()> {
-        self.kernel.set_running(false);
-        self.meter.disable()?;
-        self.collect(true)
-    }
-
-    fn collect(&mut self, last: bool) -> Result<()> {
-        let now = Instant::now();
-        self.meter.cpus().for_each(|cpu| self.kernel.flush(cpu));
-        // Counters are read as near to the flip as can be, but for the last time only when nothing charges any more.
-        let early = (!last).then(|| self.meter.take_deltas(false, &self.layout, &self.kernel)).transpose()?;
-        self.receive();
-        self.catalog.undrained_bytes = 0;
-        if last {
-            // All that is ever charged must land in the half that is about to be drained.
-            self.meter.cpus().for_each(|cpu| meter::withdraw(cpu, &self.layout, &self.kernel));
-            self.kernel.wait_for_programs()?;
-        }
-        let mut drained = self.kernel.drain()?;
-        let deltas = early.map_or_else(|| self.meter.take_deltas(true, &self.layout, &self.kernel), Ok)?;
-        if last || self.clock.spans_swept.elapsed() >= SWEEP_EVERY {
-            self.clock.spans_swept = now;
-            for tracker in &mut self.trackers {
-                drained.rows.extend(tracker.sweep(&self.kernel, last)?);
-            }
-        }
-        let wants_drain = self.receive_all_of(&drained);
-        self.enter(&drained, &deltas);
-        self.note_losses(last);
-
-        self.clock.drains_since_sweep += 1;
-        if self.clock.drains_since_sweep >= 2
-            && (self.clock.swept.elapsed() >= SWEEP_EVERY || self.catalog.is_crowded())
-        {
-            self.catalog.sweep(&self.kernel)?;
-            self.read_throttling();
-            (self.clock.swept, self.clock.drains_since_sweep) = (now, 0);
-        }
-        let wait = self.clock.drain_every;
-        (self.clock.drained, self.clock.due) = (now, now + if wants_drain { wait.min(EARLIEST_DRAIN) } else { wait });
-        self.health.drains += 1;
-        (self.health.drain_time, self.health.table_fill) = (now.elapsed(), drained.fill);
-        if last {
-            log::info!(
-                "the kernel sent {} bytes, with {} new stacks",
-                self.kernel.bytes_received,
-                self.catalog.whole_stacks
-            );
-        }
-        log::debug!("drained {} rows and {} pages in {:.1?}", drained.rows.len(), drained.pages.len(), now.elapsed());
-        Ok(())
-    }
-
-    /// Takes in what the ring holds, and says whether a drain is wanted soon.
-    fn receive(&mut self) -> bool {
-        let wants_drain = self.catalog.receive(&mut self.kernel, |pid, change| {
-            self.trackers.iter_mut().for_each(|tracker| tracker.process_changed(pid, change));
-        });
-        let members =
-            Members { pids: &|| self.scopes.processes(&self.plan.target), whole_host: self.scopes.whole_host };
-        self.trackers.iter_mut().for_each(|tracker| tracker.after_records(&self.kernel, &members));
-        wants_drain
-    }
-
-    /// Reads the ring, and says whether the next drain is wanted early. A record that is still being written holds up
-    /// those after it, so this may take a second look.
-    fn receive_all_of(&mut self, drained: &Drained) -> bool {
-        let mut wants_drain = false;
-        for _ in 0..3 {
-            wants_drain |= self.receive();
-            let mut cgroups =
-                drained.rows.iter().map(|row| row.key.cgroup).chain(drained.pages.iter().map(|page| page.cgroup));
-            let stacks = drained.rows.iter().filter(|row| row.key.kind == kind::STACK);
-            if cgroups.all(|id| id == UNKNOWN_CGROUP || self.catalog.cgroup(id).is_some())
-                && stacks
-                    .flat_map(|row| [row.key.user, row.key.kernel])
-                    .all(|id| id == 0 || self.catalog.stack(id).is_some())
-            {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        wants_drain
-    }
-
-    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta]) {
-        let counters = &self.meter.counters.counters;
-        let mut scales = Vec::new();
-        for ((counter, delta), unscaled) in counters.iter().zip(deltas).zip(&mut self.unscaled_enabled_ns) {
-            *unscaled += delta.reading.enabled_ns;
-            let running = delta.reading.running_ns;
-            let enabled = if running > 0 { std::mem::take(unscaled) } else { 0 };
-            scales.push(if counter.is_software() || enabled <= running {
-                1.0
-            } else {
-                enabled as f64 / running as f64
-            });
-        }
-        let patterns = if let Target::Matching(patterns) = &self.plan.target { Some(patterns) } else { None };
-        let mut entry = Drain {
-            interval: &mut self.interval,
-            layout: &self.layout,
-            catalog: &mut self.catalog,
-            patterns,
-            scales: &scales,
-        };
-        drained.pages.iter().for_each(|page| entry.add_page(page));
-        drained.rows.iter().for_each(|row| entry.add_row(row));
-        for (index, delta) in deltas.iter().enumerate() {
-            entry.add_delta(index, delta, counters[index].info.cgroup.as_deref().unwrap_or("/"));
-        }
-        self.interval.profile.samples.seen += self.meter.take_seen(drained.half, &self.kernel);
-        if let Some(throttling) = &mut self.throttling {
-            throttling.active.extend(drained.pages.iter().filter_map(|page| self.catalog.cgroup(page.cgroup)));
-        }
-    }
-
-    fn note_losses(&mut self, last: bool) {
-        let profile = &mut self.interval.profile;
-        if self.meter.counters.take_throttles() > 0 {
-            profile.note(
-                "the kernel throttled sampling; lower the rate, or raise kernel.perf_event_max_sample_rate".into(),
-            );
-        }
-        let lost = word!(self.kernel.control, 0, Control, spans_lost).swap(0, SeqCst);
-        if lost > 0 {
-            profile.note("some spans could not be timed, and are in no histogram: too many were open at once".into());
-            profile.samples.seen += lost;
-            *profile.samples.dropped.entry(Samples::TOO_MANY_SPANS.into()).or_default() += lost;
-        }
-        let of_files = self.catalog.files.iter().flat_map(|files| files.notes.try_iter());
-        let of_sources = self.trackers.iter_mut().flat_map(|tracker| tracker.take_notes(last));
-        for note in of_sources.chain(of_files).chain(self.meter.counters.notes.drain(..)) {
-            if profile.notes.len() < MOST_NOTES {
-                profile.note(note);
-            }
-        }
-    }
-
-    fn read_throttling(&mut self) {
-        if let Some(throttling) = &mut self.throttling {
-            throttling.update(&self.scopes.hierarchy, &mut self.interval.profile);
-        }
+        self.collect(Some(mode::LAST))
     }
 
     /// Samples at the planned rate divided by `divisor`. Totals stay right: a sample carries all counts since the last.

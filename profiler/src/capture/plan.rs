@@ -22,6 +22,13 @@ pub struct Plan {
     pub weight: Option<Weight>,
     /// Latency sources. Some add events of their own.
     pub latency: Vec<Source>,
+    /// Each thread's elapsed time is counted too.
+    pub wall: bool,
+    /// Events count on each CPU all the time, and are filtered in eBPF, even if the target is one cgroup. A clock on a cgroup sets
+    /// the CPU's timer anew at each switch if its period is short, which can cost a busy server a third of its speed.
+    pub filters_events: bool,
+    /// The columns of events come before those of latency sources, so that reports rank by an event.
+    pub events_first: bool,
     /// Whether samples of events take stacks, and whether spans do.
     pub sample_stacks: bool,
     pub span_stacks: bool,
@@ -46,6 +53,9 @@ impl Plan {
             rate: None,
             weight: None,
             latency: Vec::new(),
+            wall: false,
+            filters_events: false,
+            events_first: false,
             sample_stacks: false,
             span_stacks: false,
             min_weight: None,

@@ -41,7 +41,7 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
         *slot = weighed.as_ref().map_or(0, |weighed| weighed.threshold);
     }
     let reads_at_switch = groups.iter().any(|group| group.read_at_switch != 0);
-    let weighed = layout.weights.iter().flatten().count() as u64;
+    let weighed = layout.weights.iter().flatten().filter(|weighed| weighed.has_histogram).count() as u64;
     let slots = |wanted: u64, least: u64| wanted.clamp(least, 1 << 18).next_power_of_two() as u32;
     // A table takes a second's samples before it asks for a drain, even if all differ.
     let rows = slots(
@@ -50,7 +50,7 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
     );
     // A histogram has about a dozen pages in use. Cgroups may come later, processes stay in few.
     let pages = slots(48 * weighed * load.cgroups, if scopes.filter == filter::PROCESSES { 8192 } else { 32768 });
-    let span_stacks = plan.span_stacks && !layout.spans.is_empty();
+    let span_stacks = layout.spans_take_stacks();
     let config = Config {
         seed: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0),
         thresholds,
@@ -77,7 +77,7 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
         reads_at_switch: reads_at_switch.into(),
         weighs: groups.iter().any(|group| group.weight != weight::NONE).into(),
         precise: layout.readers.iter().any(|reader| reader.is_precise).into(),
-        places_outsiders: layout.blames_neighbours().into(),
+        places_outsiders: layout.blaming().next().is_some().into(),
         padding: [0; _],
         groups,
         offsets,
@@ -115,8 +115,9 @@ fn needs(layout: &Layout, config: &Config, possible_cpus: u32) -> Needs {
     if config.reads_at_switch != 0 {
         needs.tracepoint("sched_switch", "switch").tracepoint("cgroup_attach_task", "moved");
     }
+    let clock = layout.plain_clock();
     for (kind, spans) in layout.spans_by_kind() {
-        (kind.needs)(&Request { spans: &spans, config, possible_cpus }, &mut needs);
+        (kind.needs)(&Request { spans: &spans, config, possible_cpus, clock }, &mut needs);
     }
     needs
 }

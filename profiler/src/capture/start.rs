@@ -10,10 +10,12 @@ use profiler_common::tables::Cpu;
 
 use super::catalog::Catalog;
 use super::files::{Job, Until};
-use super::layout::Layout;
+use super::layout::{self, Layout};
 use super::meter::Meter;
 use super::scopes::Scopes;
 use super::settings::{self, Load};
+use super::sleepers::Sleepers;
+use super::sweep::LateTables;
 use super::throttling::Throttling;
 use super::{Capture, Clock, Plan, RawInterval, Weight};
 use crate::bpf::{self, Kernel, word};
@@ -21,7 +23,7 @@ use crate::event;
 use crate::perf::{Counters, Request, Sampling};
 use crate::profile::Profile;
 use crate::scope::{Target, cpus};
-use crate::sources::{Description, Members};
+use crate::sources::{Description, Members, Source, WALL};
 
 /// The longest that sampling waits for the unwind tables of what already runs.
 const TABLES_WAIT: Duration = Duration::from_secs(10);
@@ -37,6 +39,12 @@ struct Opened {
 
 impl Opened {
     fn new(mut plan: Plan) -> Result<Self> {
+        if plan.wall {
+            plan.latency.insert(0, Source::implied(&WALL));
+            if !plan.groups.iter().any(layout::is_plain_clock) {
+                plan.groups.extend(event::resolve(&["cpu-clock".into()], &event::Machine::host())?);
+            }
+        }
         let mut source_of_group = BTreeMap::new();
         for source in &plan.latency {
             if let Some(events) = source.description.events
@@ -54,7 +62,7 @@ impl Opened {
         ensure!(!online.is_empty(), "none of the CPUs given to -C is online");
         let mut groups = Vec::new();
         for (group, scope) in plan.groups.iter().zip(&scopes.of_group) {
-            let cgroup = scope.cgroup.as_ref().filter(|_| scopes.hierarchy.has_perf_events);
+            let cgroup = scope.cgroup.as_ref().filter(|_| scopes.hierarchy.has_perf_events && !plan.filters_events);
             groups.push((group.clone(), cgroup.map(|cgroup| cgroup.open()).transpose()?));
         }
         let weight = plan.weight == Some(Weight::Hardware) || !source_of_group.is_empty();
@@ -87,6 +95,33 @@ impl Capture {
     /// Starts capturing. A [`Target::Command`] is then to be run by [`Self::spawn`].
     pub fn start(plan: Plan) -> Result<Self> {
         let began = Instant::now();
+        let mut capture = Self::prepare(plan)?;
+        if capture.late_tables.is_some() {
+            let note = "sampling began before all unwind tables were ready, so early stacks may be truncated";
+            capture.interval.profile.note(note.into());
+        }
+        if capture.sleepers.is_some() {
+            capture.list_threads(false)?;
+        }
+        crate::heap::trim();
+        capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
+        capture.meter.enable()?;
+        capture.kernel.set_running(true);
+        if capture.kernel.wants("sweep") {
+            // This opens the waits that are under way, so their time counts from here.
+            capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
+            capture.count_open_waits()?;
+            // A futex wait that began after the stacks above were walked is known for a lock's only now that it has been walked too.
+            if capture.sleepers.is_some() {
+                capture.count_open_waits()?;
+            }
+        }
+        log::info!("capturing after {:.1?}", began.elapsed());
+        Ok(capture)
+    }
+
+    /// Gets all ready, and counts nothing yet.
+    pub fn prepare(plan: Plan) -> Result<Self> {
         bpf::check_rights()?;
         // Opening the first perf event on a machine waits for an RCU grace period, in which the BTF can be read.
         let types = std::thread::Builder::new().spawn(bpf::kernel_types).context("cannot start a thread")?;
@@ -95,7 +130,7 @@ impl Capture {
         let Opened { plan, scopes, online, mut counters, layout } = opened?;
         let mut notes = std::mem::take(&mut counters.notes);
         let by_cgroup = scopes.filter == filter::CGROUPS;
-        let cgroups = if layout.blames_neighbours() || by_cgroup { scopes.cgroups() } else { Vec::new() };
+        let cgroups = if layout.times_run_queue() || by_cgroup { scopes.cgroups() } else { Vec::new() };
         let load = Load {
             rate: settings::rate(&layout, &counters, online.len()),
             cgroups: if by_cgroup { cgroups.len() as u64 } else { 1 },
@@ -118,6 +153,14 @@ impl Capture {
             }
             files.submit(Job::Processes(scopes.processes(&plan.target)));
         }
+        let sleepers =
+            (config.span_stacks != 0 && kernel.wants("sweep")).then(|| Sleepers::start(&kernel)).transpose()?;
+        if config.pid_namespace != 0 && by_cgroup && kernel.wants("sweep") {
+            notes.push(
+                "threads outside the profiler's PID namespace are not listed, and their waits count only once they end"
+                    .into(),
+            );
+        }
         kernel.attach()?;
         if let Target::Processes(roots) = &plan.target {
             // Forks are followed from here on, and a second look finds those that happened meanwhile.
@@ -132,18 +175,10 @@ impl Capture {
         let meter = Meter::new(counters, &online, &layout, &kernel)?;
         let mut interval = RawInterval::new(&layout, &meter.counters.counters, &plan);
         interval.profile.notes.clone_from(&notes);
-        if catalog.files.as_ref().is_some_and(|files| !files.after_jobs(Until::TablesAreBuilt).wait(TABLES_WAIT)) {
-            interval
-                .profile
-                .note("sampling began before all unwind tables were ready, so early stacks may be truncated".into());
-        }
-        let throttling = layout.blames_neighbours().then(|| Throttling::new(&scopes.hierarchy, &cgroups));
-        crate::heap::trim();
-
-        let clock = Clock::start(&plan, config.reads_at_switch != 0 && !plan.counts_only);
-        meter.enable()?;
-        kernel.set_running(true);
-        log::info!("capturing after {:.1?}", began.elapsed());
+        let tables = catalog.files.as_ref().map(|files| files.after_jobs(Until::TablesAreBuilt));
+        let late_tables = tables.filter(|tables| !tables.wait(TABLES_WAIT)).map(LateTables::new);
+        let throttling = layout.times_run_queue().then(|| Throttling::new(&scopes.hierarchy, &cgroups));
+        let clock = Clock::start(&plan, &config);
         let unscaled_enabled_ns = vec![0; meter.counters.counters.len()];
         let (health, containers) = Default::default();
         Ok(Self {
@@ -154,6 +189,8 @@ impl Capture {
             meter,
             catalog,
             trackers,
+            sleepers,
+            late_tables,
             interval,
             containers,
             throttling,

@@ -50,6 +50,7 @@ fn after_help() -> String {
         "Sources:\n{lines}
 Examples:
   profiler latency runq,block -a --duration 30s
+  profiler latency lock --container api --duration 10s
   profiler latency syscall:fsync --container postgres --stacks --min-weight 10ms"
     )
 }
@@ -68,5 +69,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return session::dry_run(plan, &args.run);
     }
     let outputs = args.run.outputs.open(Some(DEFAULT_FILE))?;
-    session::capture(plan, &args.run, None)?.report(&outputs, args.run.outputs.frames)
+    session::capture(plan, &args.run, None)?.report(&outputs, &args.run.outputs)
 }

@@ -14,6 +14,7 @@ mod serve;
 mod session;
 mod settings;
 mod stat;
+mod threads;
 mod top;
 mod values;
 mod workers;
@@ -44,6 +45,7 @@ enum Command {
     Record(record::Args),
     Stat(stat::Args),
     Latency(latency::Args),
+    Threads(threads::Args),
     Serve(Box<serve::Args>),
     Report(report::Args),
     Diff(diff::Args),
@@ -68,6 +70,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Record(args) => record::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Latency(args) => latency::run(args),
+        Command::Threads(args) => threads::run(args),
         Command::Serve(_) => serve::run(),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),

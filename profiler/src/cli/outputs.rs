@@ -39,12 +39,21 @@ pub struct OutputArgs {
     /// Which frames of an interpreter's or VM's stacks to show [default: app in tables, SVG and HTML; all in other formats]
     #[arg(long, value_enum, value_name = "WHICH", ignore_case = true)]
     pub frames: Option<Frames>,
+
+    /// Show the stacks of threads that wait for work, which tables, SVG and HTML otherwise fold into one row
+    #[arg(long)]
+    pub idle: bool,
 }
 
 /// Places that were found writable, each with its format.
 pub struct Outputs<F = Format>(Vec<(Destination, F)>);
 
 impl OutputArgs {
+    /// The view that the flags ask for, in so many columns.
+    pub fn view(&self, width: usize) -> View {
+        View { frames: self.frames, idle: self.idle, width, ..View::default() }
+    }
+
     /// Finds out now whether each output can be written. With no `-o`, the profile is saved as `default_file`.
     pub fn open(&self, default_file: Option<&str>) -> Result<Outputs> {
         // As with perf, `record -o NAME` saves what it captured, and `stat -o NAME` writes what it would have shown.

@@ -72,8 +72,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if !args.debug_dir.is_empty() {
         crate::naming::name_later(&mut profile, &args.debug_dir);
     }
-    let frames = args.output.frames;
-    let view = View { by: args.by, value: args.value, frames, limit: args.limit, width: saved::table_width() };
+    let view = View { by: args.by, value: args.value, limit: args.limit, ..args.output.view(saved::table_width()) };
     let measure = view.measure(&profile).map_err(|error| Usage(error.to_string()))?;
     if let Some(least) = args.min_weight {
         keep_heavy(&mut profile, measure, least)?;

@@ -78,6 +78,10 @@ pub struct Args {
     #[arg(long, value_name = "SOURCES", help_heading = "Events")]
     latency: Vec<String>,
 
+    /// Also count each thread's elapsed time by stack: running, runnable and blocked
+    #[arg(long, help_heading = "Events")]
+    wall: bool,
+
     /// Also sum the waits by stack
     #[arg(long, help_heading = "Events")]
     stacks: bool,
@@ -209,6 +213,7 @@ pub fn run() -> Result<ExitCode> {
     let plan = Plan {
         latency: Source::parse_list(&args.latency.join(",")).map_err(Usage)?,
         rate: args.rate.rate(),
+        wall: args.wall,
         sample_stacks: true,
         span_stacks: args.stacks || args.min_weight.is_some(),
         min_weight: args.min_weight,

@@ -21,7 +21,7 @@ use crate::capture::{Capture, Plan};
 use crate::event_loop::event_loop;
 use crate::formats::{self, Format};
 use crate::naming::{self, Symbolizer};
-use crate::profile::{Event, Frames, Profile};
+use crate::profile::{Event, Profile};
 use crate::scope::{Target, process};
 use crate::text::printable;
 use crate::units;
@@ -50,7 +50,7 @@ pub struct RunArgs {
 }
 
 /// Writes to stderr. If that is gone, the capture still goes on.
-fn say(line: &str) {
+pub fn say(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
@@ -104,6 +104,11 @@ pub struct Ended {
 }
 
 impl Ended {
+    /// One that ran no command, and whose notes have not been shown.
+    pub fn of(profile: Profile) -> Self {
+        Self { profile, shown: Vec::new(), status: ExitCode::SUCCESS }
+    }
+
     /// Writes to stderr the notes that it has not had.
     pub fn show_notes(&self) {
         let new = self.profile.notes.iter().filter(|note| !self.shown.contains(note));
@@ -111,9 +116,9 @@ impl Ended {
     }
 
     /// Writes the outputs, and a summary to stderr.
-    pub fn report(mut self, outputs: &Outputs, frames: Option<Frames>) -> Result<ExitCode> {
-        let written = outputs.write(&self.profile, &View { frames, width: saved::table_width(), ..View::default() });
-        let view = View { frames, width: saved::width_of(io::stderr()), ..View::default() };
+    pub fn report(mut self, outputs: &Outputs, args: &OutputArgs) -> Result<ExitCode> {
+        let written = outputs.write(&self.profile, &args.view(saved::table_width()));
+        let view = args.view(saved::width_of(io::stderr()));
         if outputs.uses_stdout() {
             self.show_notes();
         } else {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use profiler_common::bucket;
 use serde::{Serialize, Serializer};
 
-use crate::profile::{Cgroup, Container, Functions, Histogram, Profile, Stack, Sums};
+use crate::profile::{Cgroup, Container, Functions, Histogram, OpenWaits, Profile, Stack, Sums};
 
 const VERSION: u32 = 1;
 
@@ -20,6 +20,7 @@ struct CgroupRow<'a> {
     values: &'a BTreeMap<String, u64>,
     histograms: BTreeMap<&'a str, HistogramRow<'a>>,
     waited_behind: &'a BTreeMap<Arc<str>, u64>,
+    block_waited_behind: &'a BTreeMap<Arc<str>, u64>,
     throttled_ns: Option<u64>,
     processes: &'a BTreeMap<u32, Arc<str>>,
 }
@@ -30,6 +31,8 @@ struct HistogramRow<'a> {
     unit: &'a str,
     count: u64,
     unfinished: u64,
+    open: u64,
+    oldest_open_ns: Option<u64>,
     sum: u64,
     min: Option<u64>,
     max: Option<u64>,
@@ -57,6 +60,8 @@ struct WeightRange {
 struct StackRow<'a> {
     cgroup: &'a str,
     pid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tid: Option<u32>,
     comm: &'a str,
     frames: Vec<&'a str>,
     kinds: Vec<&'a str>,
@@ -72,7 +77,7 @@ fn as_map<S: Serializer>(pairs: &[(&str, u64)], serializer: S) -> Result<S::Ok, 
 }
 
 impl<'a> HistogramRow<'a> {
-    fn new(histogram: &'a Histogram) -> Self {
+    fn new(histogram: &'a Histogram, open: Option<&OpenWaits>) -> Self {
         let quantile = |q| (histogram.count > 0).then(|| histogram.quantile(q));
         let [min, p50, p90, p99, p999, max] = [0.0, 0.5, 0.9, 0.99, 0.999, 1.0].map(quantile);
         let buckets = histogram.buckets.iter().map(|(&index, &count)| {
@@ -80,14 +85,40 @@ impl<'a> HistogramRow<'a> {
             Bucket { low, high, count }
         });
         let &Histogram { ref unit, count, unfinished, sum, .. } = histogram;
-        Self { unit, count, unfinished, sum, min, max, p50, p90, p99, p999, buckets: buckets.collect() }
+        let (open, oldest_open_ns) = (open.map_or(0, |open| open.count), open.map(|open| open.oldest_ns));
+        Self {
+            unit,
+            count,
+            unfinished,
+            open,
+            oldest_open_ns,
+            sum,
+            min,
+            max,
+            p50,
+            p90,
+            p99,
+            p999,
+            buckets: buckets.collect(),
+        }
     }
 }
 
 fn cgroup_row<'a>((path, cgroup): (&'a Arc<str>, &'a Cgroup)) -> CgroupRow<'a> {
-    let Cgroup { container, values, histograms, waited_behind, throttled_ns, processes } = cgroup;
-    let histograms = histograms.iter().map(|(key, histogram)| (&**key, HistogramRow::new(histogram))).collect();
-    CgroupRow { path, container, values, histograms, waited_behind, throttled_ns: *throttled_ns, processes }
+    let Cgroup { container, values, histograms, waited_behind, block_waited_behind, open, throttled_ns, processes } =
+        cgroup;
+    let histograms =
+        histograms.iter().map(|(key, histogram)| (&**key, HistogramRow::new(histogram, open.get(key)))).collect();
+    CgroupRow {
+        path,
+        container,
+        values,
+        histograms,
+        waited_behind,
+        block_waited_behind,
+        throttled_ns: *throttled_ns,
+        processes,
+    }
 }
 
 /// Writes the document with one event, cgroup or stack on each line, so that it is small and yet can be searched.
@@ -107,7 +138,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     let functions = Functions::of(profile);
     let key = |stack: &'_ Stack| {
         let path: Box<[u32]> = functions.path(stack).collect();
-        (stack.cgroup.clone(), stack.pid, stack.comm.clone(), path, stack.weight_page)
+        (stack.cgroup.clone(), stack.pid, stack.tid, stack.comm.clone(), path, stack.weight_page)
     };
     // A kind for each function. They are compared only where all else is the same, so they are not kept in the key.
     let kinds = |stack: &'_ Stack| {
@@ -119,10 +150,11 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     let rows = rows.chunk_by(|a, b| a.0 == b.0 && kinds(a.1) == kinds(b.1)).map(|alike| {
         let mut total = Sums::default();
         alike.iter().for_each(|(.., sums)| total.add(sums));
-        let (cgroup, pid, comm, path, page) = &alike[0].0;
+        let (cgroup, pid, tid, comm, path, page) = &alike[0].0;
         StackRow {
             cgroup,
             pid: *pid,
+            tid: (*tid != 0).then_some(*tid),
             comm,
             frames: path.iter().map(|&function| functions.name(function)).collect(),
             kinds: kinds(alike[0].1),

@@ -9,6 +9,7 @@ pub mod svg;
 #[cfg(test)]
 pub mod tests;
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use anyhow::Result;
@@ -37,6 +38,7 @@ pub enum Format {
 pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Write) -> Result<()> {
     let is_for_people = matches!(format, Format::Table | Format::Html | Format::Svg);
     let profile = &profile.showing(view.frames.unwrap_or(if is_for_people { Frames::App } else { Frames::All }));
+    let profile = &if is_for_people && !view.idle { profile.folding_idle() } else { Cow::Borrowed(&**profile) };
     match format {
         Format::Table => table::write(profile, view, out),
         Format::Json => json::write(profile, out),

@@ -47,7 +47,9 @@ impl Load for Piece {
         let figures = self.figures();
         let of_cgroup = |(path, cgroup): (&Arc<str>, &Cgroup)| {
             let buckets: usize = cgroup.histograms.values().map(|histogram| histogram.buckets.len()).sum();
-            BYTES_PER_CGROUP + path.len() + BYTES_PER_MAP_ENTRY * (buckets + cgroup.waited_behind.len())
+            BYTES_PER_CGROUP
+                + path.len()
+                + BYTES_PER_MAP_ENTRY * (buckets + cgroup.waited_behind.len() + cgroup.block_waited_behind.len())
         };
         let of_cgroups: usize = figures.cgroups.iter().map(of_cgroup).sum();
         Size {
@@ -68,8 +70,10 @@ impl Load for Piece {
                 lost += sums.samples;
                 Frame::TABLE_FULL
             };
-            let frames = [profile.intern(Frame::marker(marker))].into();
-            let row = Stack { cgroup: key.cgroup, pid: 0, comm: no_name.clone(), frames, weight_page: key.page };
+            let frames =
+                [marker].into_iter().chain(key.state).map(|name| profile.intern(Frame::marker(name))).collect();
+            let row =
+                Stack { cgroup: key.cgroup, pid: 0, tid: 0, comm: no_name.clone(), frames, weight_page: key.page };
             profile.sums_mut(row).add(&sums);
         }
         let lost = lost.min(profile.samples.kept);

@@ -149,10 +149,12 @@ pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
                 frames.extend(ends.leaf.iter().map(|leaf| profile.intern(Frame::marker(leaf))));
             }
         }
+        frames.extend(key.state.map(|state| profile.intern(Frame::marker(state))));
         let comm = comms.entry(key.comm).or_insert_with(|| task_name(key.comm));
         let total = profile.sums_mut(Stack {
             cgroup: key.cgroup,
             pid: key.pid,
+            tid: key.tid,
             comm: comm.clone(),
             frames: frames[..].into(),
             weight_page: key.page,

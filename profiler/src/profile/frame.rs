@@ -108,6 +108,10 @@ impl Frame {
     /// Stands before the leaf of a precise sample whose function was no longer on the stack at the interrupt. The
     /// frames before it are those of the interrupt, and may not be the leaf's callers.
     pub const SKID: &str = "[skid]";
+    /// The leaves of wall time, in the order of `profiler_common::threads::state`.
+    pub const STATES: [&str; 3] = ["[running]", "[runnable]", "[blocked]"];
+    /// The only frame of the row that stands for threads which wait for work.
+    pub const IDLE: &str = "[idle]";
     /// What outputs call a frame with neither a name nor a file.
     pub const UNKNOWN: &str = "[unknown]";
     /// What outputs add to the name of a kernel function.
@@ -162,5 +166,10 @@ impl Frame {
         });
         let names = self.symbols.iter().map(|symbol| Cow::Borrowed(&*symbol.name)).chain(placeholder);
         names.map(|name| if self.place == Place::Kernel { name + Self::KERNEL_SUFFIX } else { name })
+    }
+
+    /// One of [`Self::STATES`] as a word, without its brackets.
+    pub fn state_name(state: usize) -> &'static str {
+        Self::STATES[state].trim_matches(['[', ']'])
     }
 }

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use super::{Profile, Stack, Sums};
+use super::{FrameId, Profile, Stack, Sums};
 
 /// The function names of one profile. They are numbered in sorted order, so numbers compare as names do.
 pub struct Functions<'a> {
@@ -45,7 +45,11 @@ impl<'a> Functions<'a> {
 
     /// The functions of `stack`, from root to leaf.
     pub fn path<'s>(&'s self, stack: &'s Stack) -> impl DoubleEndedIterator<Item = u32> + 's {
-        stack.frames.iter().flat_map(|id| self.by_frame[id.0 as usize].iter().copied())
+        self.of_frames(&stack.frames)
+    }
+
+    pub fn of_frames<'s>(&'s self, frames: &'s [FrameId]) -> impl DoubleEndedIterator<Item = u32> + 's {
+        frames.iter().flat_map(|id| self.by_frame[id.0 as usize].iter().copied())
     }
 
     /// The sums of each function, by number.

@@ -16,15 +16,18 @@ impl Profile {
         let columns = self.merge_figures(other);
         let mut ids: Vec<Option<FrameId>> = vec![None; other.frames.len()];
         for (stack, sums) in &other.stacks {
-            let own_id =
-                |&id: &FrameId| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.frame(id).clone()));
-            let frames = stack.frames.iter().map(own_id).collect();
+            let frames = self.copy_frames(other, stack.frames.iter(), &mut ids);
             self.add_sums(Stack { frames, ..stack.clone() }, sums, &columns);
         }
     }
 
     /// Adds all of `other` but its stacks, and gives our index for each of its columns.
     pub(super) fn merge_figures(&mut self, other: &Profile) -> Vec<usize> {
+        // Open waits are a level: of two profiles that follow one another, the later one's count.
+        let (is_earlier, is_later) = (other.ends_before(self), self.ends_before(other));
+        if is_later {
+            self.cgroups.values_mut().for_each(|cgroup| cgroup.open.clear());
+        }
         self.merge_time(other);
         self.target.merge(&other.target);
         for event in &other.events {
@@ -37,7 +40,10 @@ impl Profile {
         self.samples.merge(&other.samples);
         self.neighbours.extend(other.neighbours.clone());
         for (path, cgroup) in &other.cgroups {
-            self.cgroups.entry(path.clone()).or_default().merge(cgroup);
+            let own = self.cgroups.entry(path.clone()).or_default();
+            let kept = is_earlier.then(|| own.open.clone());
+            own.merge(cgroup);
+            own.open = kept.unwrap_or_else(|| std::mem::take(&mut own.open));
         }
         other.columns.iter().map(|column| self.merge_column(column)).collect()
     }
@@ -68,6 +74,10 @@ impl Profile {
         let histograms = self.cgroups.values().flat_map(|cgroup| &cgroup.histograms).filter(|(_, h)| h.count > 0);
         let columns = self.columns.iter().map(|column| (&*column.key, &*column.unit));
         histograms.map(|(key, histogram)| (&**key, &*histogram.unit)).chain(columns)
+    }
+
+    fn ends_before(&self, other: &Profile) -> bool {
+        self.start_ns != 0 && self.start_ns.saturating_add(self.duration_ns) <= other.start_ns
     }
 
     fn merge_time(&mut self, other: &Profile) {
@@ -151,6 +161,8 @@ impl Cgroup {
         self.processes.extend(other.processes.clone());
         add_by_key(&mut self.values, &other.values);
         add_by_key(&mut self.waited_behind, &other.waited_behind);
+        add_by_key(&mut self.block_waited_behind, &other.block_waited_behind);
+        other.open.iter().for_each(|(key, &open)| self.open.entry(key.clone()).or_default().merge(open));
         for (key, histogram) in &other.histograms {
             self.histograms.entry(key.clone()).or_insert_with(|| histogram.emptied()).merge(histogram);
         }
@@ -169,6 +181,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::profile::OpenWaits;
     use crate::profile::testing::{arbitrary, histogram};
 
     /// Each value above 0, under a key that depends on no order of frames or columns.
@@ -203,6 +216,22 @@ mod tests {
             assert_eq!(time_covered(vec![(50, 10), (start_ns, duration_ns)]), expected);
         }
         assert_eq!(time_covered(vec![(100, 10), (10, 10), (105, 10), (12, 3)]), 25);
+    }
+
+    #[test]
+    fn the_open_waits_are_those_at_the_end() {
+        let profile = |start_ns, count| {
+            let mut profile = Profile { start_ns, duration_ns: 10, ..Profile::default() };
+            let open = [("offcpu".into(), OpenWaits { count, oldest_ns: 100 * count })].into();
+            profile.cgroups.insert("/a".into(), Cgroup { open, ..Cgroup::default() });
+            profile
+        };
+        // Later, earlier, and at the same time on another host.
+        for (start_ns, count, oldest_ns) in [(60, 2, 200), (40, 3, 300), (55, 5, 300)] {
+            let mut merged = profile(50, 3);
+            merged.merge(&profile(start_ns, 2));
+            assert_eq!(merged.cgroups["/a"].open["offcpu"], OpenWaits { count, oldest_ns });
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod filter;
 mod frame;
 mod functions;
 mod histogram;
+mod idle;
 mod merge;
 mod shown;
 mod summary;
@@ -77,14 +78,19 @@ pub struct Column {
     pub key: String,
     /// `ns`, `count`, `bytes`, `cycles`, or whatever an imported file says.
     pub unit: String,
-    /// The value was read at another event's samples. Its total for each thread or cgroup is exact, but its split among
-    /// functions is an estimate, since it lands wherever that other event sampled.
+    /// The value was read at another event's samples, or sampled as wall time is. Its total for each thread or cgroup is exact, but its split among
+    /// functions is an estimate, since it lands wherever the samples fell.
     pub estimate: bool,
     /// How many samples the column's own source took, which decides its sampling error.
     pub samples: u64,
     /// Samples that weigh less than this have no stack in the profile.
     #[serde(default)]
     pub min_weight: u64,
+}
+
+impl Column {
+    /// The key of threads' elapsed time.
+    pub const WALL: &str = "wall";
 }
 
 /// The fate of every sample: `seen` = `kept` + all of `dropped`.
@@ -115,11 +121,47 @@ pub struct Cgroup {
     pub histograms: BTreeMap<String, Histogram>,
     /// Nanoseconds of run-queue wait by who held the CPU meanwhile: a cgroup's path, or `[idle]`.
     pub waited_behind: BTreeMap<Arc<str>, u64>,
+    /// The same for block requests, by whose requests the device completed meanwhile.
+    #[serde(default)]
+    pub block_waited_behind: BTreeMap<Arc<str>, u64>,
+    /// By latency source, the waits that had not ended when the profile did. They are in no histogram yet.
+    #[serde(default)]
+    pub open: BTreeMap<String, OpenWaits>,
     /// Time for which the CPU limit held the cgroup back, where the kernel accounts for it.
     pub throttled_ns: Option<u64>,
     /// The names of its processes that have rows, by PID. A thread may have another name than its process.
     #[serde(default)]
     pub processes: BTreeMap<u32, Arc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OpenWaits {
+    pub count: u64,
+    pub oldest_ns: u64,
+}
+
+impl OpenWaits {
+    pub fn merge(&mut self, other: Self) {
+        add(&mut self.count, other.count);
+        self.oldest_ns = self.oldest_ns.max(other.oldest_ns);
+    }
+}
+
+/// What cgroups wait behind each other for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Cpu,
+    Device,
+}
+
+impl Cgroup {
+    pub fn behind(&self, resource: Resource) -> &BTreeMap<Arc<str>, u64> {
+        if resource == Resource::Cpu { &self.waited_behind } else { &self.block_waited_behind }
+    }
+
+    pub fn behind_mut(&mut self, resource: Resource) -> &mut BTreeMap<Arc<str>, u64> {
+        if resource == Resource::Cpu { &mut self.waited_behind } else { &mut self.block_waited_behind }
+    }
 }
 
 /// What a container runtime or systemd calls a cgroup.
@@ -139,6 +181,8 @@ pub struct Stack {
     pub cgroup: Arc<str>,
     /// As seen from the profiler's PID namespace; 0 where the row belongs to no one process.
     pub pid: u32,
+    /// In a list of threads, the thread's id in that namespace. Elsewhere it is 0, and threads of one name share their rows.
+    pub tid: u32,
     /// The thread's name.
     pub comm: Arc<str>,
     /// From root to leaf.
@@ -180,6 +224,16 @@ impl Profile {
         FrameId(self.frames.insert_full(frame).0 as u32)
     }
 
+    /// Our ids for these `frames` of `other`. `ids` remembers them, and has a place for each frame of `other`.
+    fn copy_frames<'a>(
+        &mut self,
+        other: &Self,
+        frames: impl Iterator<Item = &'a FrameId>,
+        ids: &mut [Option<FrameId>],
+    ) -> Arc<[FrameId]> {
+        frames.map(|&id| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.frame(id).clone()))).collect()
+    }
+
     /// The id of `frame`, if it has one.
     pub fn find(&self, frame: &Frame) -> Option<FrameId> {
         self.frames.get_index_of(frame).map(|index| FrameId(index as u32))
@@ -202,7 +256,8 @@ impl Profile {
 
     /// Fills in `neighbours`, asking `container_of` once for each.
     pub fn name_neighbours(&mut self, mut container_of: impl FnMut(&Arc<str>) -> Option<Container>) {
-        let holders: BTreeSet<_> = self.cgroups.values().flat_map(|cgroup| cgroup.waited_behind.keys()).collect();
+        let holders: BTreeSet<_> =
+            self.cgroups.values().flat_map(|it| it.waited_behind.keys().chain(it.block_waited_behind.keys())).collect();
         let outside = holders.into_iter().filter(|&path| path.starts_with('/') && !self.cgroups.contains_key(path));
         self.neighbours = outside.filter_map(|path| Some((path.clone(), container_of(path)?))).collect();
     }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Frame, FrameId, Place, Profile, Stack};
+use super::{Frame, Place, Profile, Stack};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Frames {
@@ -34,8 +34,7 @@ impl Profile {
             // A thread that only the runtime runs on, such as a collector's, would have nothing left.
             let is_mixed = stack.frames.iter().any(|&id| is_managed(self.frame(id)));
             let kept = stack.frames.iter().filter(|&&id| !is_mixed || !is_hidden(self.frame(id)));
-            let anew = |&id: &FrameId| *ids[id.0 as usize].get_or_insert_with(|| shown.intern(self.frame(id).clone()));
-            let frames = kept.map(anew).collect();
+            let frames = shown.copy_frames(self, kept, &mut ids);
             shown.sums_mut(Stack { frames, ..stack.clone() }).add(sums);
         }
         shown.note(format!("{left_out}; --frames all shows every frame"));

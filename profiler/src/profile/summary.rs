@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Cgroup, Container, Frame, Histogram, Profile, Stack, Status, Sums, sum};
+use super::{Cgroup, Container, Frame, FrameId, Histogram, Profile, Stack, Status, Sums, sum};
 
 /// The value that a report ranks and sizes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,10 +120,26 @@ impl Profile {
         self.events.is_empty() && self.cgroups.values().any(|cgroup| !cgroup.histograms.is_empty())
     }
 
+    /// Whether it is a list of threads, as `profiler threads` makes.
+    pub fn is_of_threads(&self) -> bool {
+        self.stacks.keys().any(|stack| stack.tid != 0)
+    }
+
+    /// For wall time, the index in [`Frame::STATES`] of the state that `stack` ends in.
+    pub fn state(&self, stack: &Stack) -> Option<usize> {
+        let leaf = self.frame(*stack.frames.last()?);
+        Frame::STATES.iter().position(|state| leaf.is_marker(state))
+    }
+
+    pub fn without_state<'a>(&self, stack: &'a Stack) -> &'a [FrameId] {
+        &stack.frames[..stack.frames.len() - usize::from(self.state(stack).is_some())]
+    }
+
     pub fn quality(&self) -> Quality {
         let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| sums.samples));
         let with_stack = sum(self.stacks.values().map(|sums| sums.samples)) - samples(Frame::TABLE_FULL);
-        let nameless = |stack: &Stack| stack.frames.last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());
+        let nameless =
+            |stack: &Stack| self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());
         let unnamed = sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| sums.samples));
         let share = |part: u64, whole: u64| if whole == 0 { 0.0 } else { part as f64 / whole as f64 };
         Quality {
@@ -146,6 +162,7 @@ impl Profile {
             sums.samples > 0 || !unsampled && sums.values.iter().any(|&value| value > 0)
         };
         if histograms.any(|histogram| histogram.count > 0 || histogram.unfinished > 0)
+            || self.cgroups.values().any(|cgroup| !cgroup.open.is_empty())
             || self.stacks.iter().any(sampled)
         {
             return None;
@@ -185,7 +202,9 @@ impl Profile {
             let sums = all.entry(path).or_insert_with(zero);
             sums.samples = sums.samples.max(sum(cgroup.sources().map(|(_, histogram)| histogram.count)));
             for (value, column) in sums.values.iter_mut().zip(&self.columns) {
-                let measured = cgroup.histograms.get(&column.key).map(|histogram| histogram.sum);
+                // A histogram has whole waits, and rows have their parts in this profile. The rows count, unless some are left out.
+                let histogram = cgroup.histograms.get(&column.key).filter(|_| column.min_weight > 0 || *value == 0);
+                let measured = histogram.map(|histogram| histogram.sum.max(*value));
                 *value = cgroup.values.get(&column.key).copied().or(measured).unwrap_or(*value);
             }
         }

@@ -41,7 +41,7 @@ impl Profile {
     pub fn add_row(&mut self, cgroup: &str, folded: &str, samples: u64, values: &[u64]) {
         let frames = folded.split(';').map(|name| self.intern(Frame::marker(name))).collect();
         self.add_stack(
-            Stack { cgroup: cgroup.into(), pid: 7, comm: "app".into(), frames, weight_page: None },
+            Stack { cgroup: cgroup.into(), pid: 7, tid: 0, comm: "app".into(), frames, weight_page: None },
             samples,
             values,
         );
@@ -132,7 +132,7 @@ pub fn arbitrary() -> impl Strategy<Value = Profile> {
         profile.note(name.clone());
         for (cgroup, pid, comm, frames, weight_page, samples, values) in rows {
             let frames = frames.into_iter().map(|frame| profile.intern(frame)).collect();
-            let stack = Stack { cgroup: cgroup.into(), pid, comm: comm.into(), frames, weight_page };
+            let stack = Stack { cgroup: cgroup.into(), pid, tid: 0, comm: comm.into(), frames, weight_page };
             profile.add_stack(stack, samples, &values[..keys.len()]);
             profile.add_histogram(cgroup, "runq", values);
         }

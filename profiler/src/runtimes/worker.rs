@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::native::table::{MOST_ENTRY_WORDS, MOST_ROWS, Table};
 use super::{ALL, Build, Memory};
 use crate::binaries::image::Part;
+use crate::binaries::image::unwind::Effort;
 use crate::binaries::text;
 use crate::binaries::worker::{Confined, Failure, confine, wire};
 
@@ -30,7 +31,7 @@ const IDLE: Duration = Duration::from_secs(3);
 #[derive(Serialize, Deserialize)]
 enum Request {
     /// Its debug file may come too.
-    TableAndRuntime,
+    TableAndRuntime(Effort),
     Runtime,
     /// The file is a process's memory.
     Process {
@@ -50,6 +51,8 @@ pub struct Recognised {
 /// What the child finds in a file.
 pub struct Parsed {
     pub table: Result<Table>,
+    /// Why the table lacks the rules that its machine code would give, if it does.
+    pub not_derived: Option<Failure>,
     pub runtime: Option<Recognised>,
 }
 
@@ -68,8 +71,8 @@ pub fn serve() -> Result<()> {
         let mut files = files.into_iter().map(File::from);
         let file = files.next().context("no file was sent")?;
         match request {
-            Request::TableAndRuntime => {
-                answer(&socket, build(&file, files.next().as_ref()))?;
+            Request::TableAndRuntime(effort) => {
+                answer(&socket, build(&file, files.next().as_ref(), effort))?;
                 wire::send(&socket, &recognise(&file), &[])?;
             }
             Request::Runtime => wire::send(&socket, &recognise(&file), &[])?,
@@ -82,8 +85,9 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
-fn build(file: &File, debug: Option<&File>) -> Result<Table> {
-    Table::build(&Part::map(file).map_err(anyhow::Error::msg)?, debug.and_then(|debug| Part::map(debug).ok()).as_ref())
+fn build(file: &File, debug: Option<&File>, effort: Effort) -> Result<Table> {
+    let debug = debug.and_then(|debug| Part::map(debug).ok());
+    Table::build(&Part::map(file).map_err(anyhow::Error::msg)?, debug.as_ref(), effort)
 }
 
 fn recognise(file: &File) -> Option<Recognised> {
@@ -130,10 +134,19 @@ impl Worker {
         (self.child, self.last_used) = (Confined::spawn(SUBCOMMAND).ok(), Instant::now());
     }
 
+    /// A file whose machine code takes the child too much time or memory keeps the rules that its compiler gave it.
     pub fn build(&mut self, file: &File, debug: Option<&File>) -> Result<Parsed> {
-        self.ask(&Request::TableAndRuntime, &Vec::from_iter([file].into_iter().chain(debug)), |socket, deadline| {
+        self.build_with(file, debug, Effort::AlsoMachineCode).or_else(|error| {
+            let not_derived = Some(error.downcast()?);
+            Ok(Parsed { not_derived, ..self.build_with(file, debug, Effort::TablesOnly)? })
+        })
+    }
+
+    fn build_with(&mut self, file: &File, debug: Option<&File>, effort: Effort) -> Result<Parsed> {
+        let files = Vec::from_iter([file].into_iter().chain(debug));
+        self.ask(&Request::TableAndRuntime(effort), &files, |socket, deadline| {
             let table = receive(socket, deadline)?.map_err(|reason| anyhow!(reason));
-            Ok(Parsed { table, runtime: wire::receive(socket, deadline)?.0 })
+            Ok(Parsed { table, not_derived: None, runtime: wire::receive(socket, deadline)?.0 })
         })
     }
 
@@ -189,17 +202,29 @@ mod tests {
     #[test]
     fn the_child_builds_the_same_table_and_is_replaced_when_it_dies_or_hangs() {
         let (file, mut worker) = (File::open("/proc/self/exe").unwrap(), Worker::default());
-        let expected = build(&file, None).unwrap();
+        let expected = build(&file, None, Effort::AlsoMachineCode).unwrap();
         let signal = |worker: &Worker, signal| kill_process(worker.child.as_ref().unwrap().pid(), signal).unwrap();
         assert!(expected.rows > 1000 && worker.build(&file, None).unwrap().table.unwrap() == expected);
         signal(&worker, Signal::KILL);
         assert!(worker.build(&file, None).unwrap().table.unwrap() == expected);
 
         signal(&worker, Signal::STOP);
-        worker.most_time = Duration::from_millis(50);
+        worker.most_time = Duration::from_millis(1);
         assert!(matches!(worker.build(&file, None).err().unwrap().downcast(), Ok(Failure::Slow(_))));
         worker.most_time = MOST_TIME;
         assert!(worker.build(&file, None).unwrap().table.unwrap() == expected);
+    }
+
+    #[test]
+    fn a_file_that_takes_too_long_keeps_the_rules_of_its_compiler() {
+        let (file, mut worker) = (File::open("/bin/true").unwrap(), Worker::default());
+        assert!(worker.build(&file, None).unwrap().not_derived.is_none());
+        kill_process(worker.child.as_ref().unwrap().pid(), Signal::STOP).unwrap();
+        worker.most_time = Duration::from_secs(2);
+        let Parsed { table, not_derived, .. } = worker.build(&file, None).unwrap();
+        let table = table.unwrap();
+        assert!(matches!(not_derived, Some(Failure::Slow(_))));
+        assert!(table.rows > 100 && table == build(&file, None, Effort::TablesOnly).unwrap());
     }
 
     #[test]

@@ -9,6 +9,7 @@ use profiler_common::tables::Row;
 use super::Source;
 use crate::bpf::{Kernel, Needs};
 use crate::event::{Group, Machine};
+use crate::profile::Resource;
 
 /// A source's own file fills in what sets it apart, and takes the rest from [`Self::DEFAULT`].
 pub struct Description {
@@ -32,8 +33,25 @@ pub struct Description {
     /// Given the argument, the function that it times. That function has left the stack when the stack is taken, so it
     /// is put back on top. Metrics also count its unfinished calls.
     pub function: fn(&str) -> Option<&str>,
-    /// Its waits are shared among the cgroups that held the CPU meanwhile, and are shown beside throttled time.
-    pub blames_neighbours: bool,
+    /// Its waits are shared among the cgroups that had this meanwhile.
+    pub blames: Option<Resource>,
+    /// It takes stacks without being asked to.
+    pub always_takes_stacks: bool,
+    /// The kinds of row that it fills. The kernel side has a number for each, and they follow one another.
+    pub parts: &'static [Part],
+}
+
+/// One kind of row of a source.
+pub struct Part {
+    /// The key of its values, if that is not the source's.
+    pub key: Option<&'static str>,
+    pub has_histogram: bool,
+    /// A marker that ends its stacks.
+    pub leaf: Option<&'static str>,
+}
+
+impl Part {
+    pub const TIMED: Self = Self { key: None, has_histogram: true, leaf: None };
 }
 
 type Events = fn(&Machine) -> Result<Vec<Group>>;
@@ -52,7 +70,9 @@ impl Description {
         start: None,
         check: None,
         function: |_| None,
-        blames_neighbours: false,
+        blames: None,
+        always_takes_stacks: false,
+        parts: &[Part::TIMED],
     };
 
     /// How help writes it, such as `syscall[:NAME]`.
@@ -91,7 +111,7 @@ pub struct Lack {
     pub fix: &'static str,
 }
 
-/// A source that times spans, with the number by which the kernel side knows it in one capture.
+/// A source that times spans, with the first number by which the kernel side knows it in one capture.
 #[derive(Clone)]
 pub struct Span {
     pub number: u8,
@@ -104,6 +124,8 @@ pub struct Request<'a> {
     pub spans: &'a [Span],
     pub config: &'a Config,
     pub possible_cpus: u32,
+    /// The number of a group that samples the CPU clock all the time, if there is one.
+    pub clock: Option<u8>,
 }
 
 /// The target's processes.
@@ -147,7 +169,7 @@ pub trait Tracker: Send {
 /// Threads that can have a span open at once.
 const THREADS: u32 = 131_072;
 
-/// Asks for the map in which the programs keep each thread's open spans.
+/// Asks for the map in which the programs keep each thread's open spans, and for the sweep that counts those.
 pub(super) fn need_threads(needs: &mut Needs) -> &mut Needs {
-    needs.map("THREADS", THREADS).tracepoint("sched_process_free", "task_freed")
+    needs.map("THREADS", THREADS).tracepoint("sched_process_free", "task_freed").program("sweep")
 }

@@ -3,17 +3,20 @@
 mod block;
 mod description;
 pub mod function;
+mod lock;
 mod memory;
 mod scheduler;
 mod syscall;
+mod wall;
 
 use std::str::FromStr;
 
-pub use description::{Argument, Check, Description, Lack, Members, Request, Span, Tracker};
+pub use description::{Argument, Check, Description, Lack, Members, Part, Request, Span, Tracker};
+pub use wall::{THREADS, WALL};
 
 /// In the order in which help lists them.
 pub const ALL: &[&Description] =
-    &[&scheduler::RUNQ, &scheduler::OFFCPU, &syscall::SYSCALL, &block::BLOCK, &memory::MEM, &function::FN];
+    &[&scheduler::RUNQ, &scheduler::OFFCPU, &syscall::SYSCALL, &block::BLOCK, &lock::LOCK, &memory::MEM, &function::FN];
 
 /// A source as the user named it.
 #[derive(Clone)]
@@ -35,6 +38,11 @@ impl Source {
         Some(Self { key: key.into(), description: named(key.split(':').next()?)? })
     }
 
+    /// One that a flag or a command stands for, and that no list can name.
+    pub fn implied(description: &'static Description) -> Self {
+        Self { key: description.name.into(), description }
+    }
+
     /// What follows the name and its colon.
     pub fn argument(&self) -> Option<&str> {
         self.key.split_once(':').map(|(_, argument)| argument)
@@ -44,6 +52,12 @@ impl Source {
     pub fn function(&self) -> Option<&str> {
         (self.description.function)(self.argument()?)
     }
+}
+
+/// Whether the values under `key` are the lengths of spans, whose stacks say where code waited and not where it ran.
+pub fn is_of_spans(key: &str) -> bool {
+    let mut parts = ALL.iter().chain([&&WALL]).flat_map(|description| description.parts);
+    parts.any(|part| part.key == Some(key)) || Source::with_key(key).is_some_and(|it| it.description.events.is_none())
 }
 
 fn named(name: &str) -> Option<&'static Description> {
@@ -58,7 +72,12 @@ impl FromStr for Source {
         let unknown = || {
             let mut forms: Vec<_> = ALL.iter().flat_map(|description| description.forms()).collect();
             let last = forms.pop().unwrap_or_default();
-            format!("`{}` is no latency source; there are {} and {last}", text.trim(), forms.join(", "))
+            let hint = match text.trim() {
+                "wall" => "; for wall time, use `record --wall`",
+                call if call.parse::<syscalls::Sysno>().is_ok() => "; several calls are written as syscall:read+write",
+                _ => "",
+            };
+            format!("`{}` is no latency source; there are {} and {last}{hint}", text.trim(), forms.join(", "))
         };
         let description = named(&name.trim().to_ascii_lowercase()).ok_or_else(unknown)?;
         let key = match (&description.argument, argument) {

@@ -3,6 +3,7 @@
 use super::Description;
 use super::description::need_threads;
 use crate::bpf::Needs;
+use crate::profile::Resource;
 
 pub const RUNQ: Description = Description {
     name: "runq",
@@ -11,7 +12,7 @@ pub const RUNQ: Description = Description {
     needs: |request, needs| {
         need_switches(needs).tracepoint("sched_wakeup_new", "wakeup_new").setting("RUNQ", &request.spans[0].number);
     },
-    blames_neighbours: true,
+    blames: Some(Resource::Cpu),
     ..Description::DEFAULT
 };
 

@@ -28,6 +28,8 @@ pub struct View {
     pub value: Option<String>,
     /// Instead of each format's own choice.
     pub frames: Option<Frames>,
+    /// The stacks of idle threads are shown, and not folded into one row.
+    pub idle: bool,
     /// The most rows in a table, instead of each table's own default.
     pub limit: Option<usize>,
     /// Names in tables are shortened to fit this many columns.
@@ -36,7 +38,7 @@ pub struct View {
 
 impl Default for View {
     fn default() -> Self {
-        Self { by: By::default(), value: None, frames: None, limit: None, width: 100 }
+        Self { by: By::default(), value: None, frames: None, idle: false, limit: None, width: 100 }
     }
 }
 

@@ -148,6 +148,12 @@ pub struct Layout {
     pub class_name: u16,
     pub symbol_length: u16,
     pub symbol_body: u16,
+
+    /// All are 0 if the VM does not tell.
+    pub thread_stack_base: u16,
+    pub thread_stack_size: u16,
+    pub thread_state: u16,
+    pub thread_pending_monitor: u16,
 }
 
 impl Layout {

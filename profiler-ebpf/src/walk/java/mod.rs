@@ -10,6 +10,7 @@ mod easy;
 mod guess;
 mod interpreted;
 mod method;
+mod monitor;
 mod scopes;
 
 use profiler_common::frame::{Frame, ObjectId};
@@ -23,6 +24,7 @@ use super::workspace::{Recent, Workspace};
 use super::{AGAIN, GO_ON, NATIVE, STOP, runtime};
 use crate::kernel::arch::ARCH;
 use crate::kernel::sys;
+pub use monitor::contended_monitor;
 
 const JAVA: FrameKind = FrameKind::JAVA;
 

@@ -1,6 +1,5 @@
 //! A copy of one of the target's structures, whose members are then read at offsets that a layout gives.
 
-use aya_ebpf::helpers::generated as helper;
 use profiler_common::hash;
 
 use crate::kernel::sys;
@@ -15,8 +14,7 @@ impl<const BYTES: usize> Buffer<BYTES> {
     pub fn fill(&mut self, address: u64, len: u64) -> Option<()> {
         let len = (sys::opaque(len.wrapping_sub(1)) & (BYTES as u64 - 1)) + 1;
         // SAFETY: the length is at most the buffer's.
-        let error = unsafe { helper::bpf_probe_read_user(self.0.as_mut_ptr().cast(), len as u32, address as _) };
-        (error == 0).then_some(())
+        unsafe { sys::copy_user(self.0.as_mut_ptr().cast(), len, address) }.then_some(())
     }
 
     /// Copies a C string of at most `most` bytes, and gives its length, which is 0 if it cannot be read.
@@ -24,7 +22,7 @@ impl<const BYTES: usize> Buffer<BYTES> {
     pub fn fill_string(&mut self, address: u64, most: u16) -> u64 {
         let most = u32::from(most).min(BYTES as u32);
         // SAFETY: the length is at most the buffer's.
-        let len = unsafe { helper::bpf_probe_read_user_str(self.0.as_mut_ptr().cast(), most, address as _) };
+        let len = unsafe { sys::copy_user_string(self.0.as_mut_ptr().cast(), most, address) };
         (len - 1).max(0) as u64
     }
 

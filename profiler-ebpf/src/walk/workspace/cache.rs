@@ -55,7 +55,7 @@ impl Key {
     /// Like [`Self::set`], for where calls may nest no deeper.
     #[inline(always)]
     pub fn set_in_place(self, value: u64) {
-        let Some(bucket) = self.bucket() else { return };
+        let Some(bucket) = self.bucket().filter(|_| !sys::is_void()) else { return };
         let own = bucket.iter().position(|entry| entry.check ^ entry.value == self.0 || entry.check == 0);
         bucket[sys::opaque(own.map_or_else(sys::random, |place| place as u64)) as usize % 4] =
             Entry { check: self.0 ^ value, value };

@@ -1,7 +1,6 @@
 //! Copying what names an object out of the target while the object is certainly alive. The id is a hash of that, so it is
 //! the same wherever and whenever the same code runs.
 
-use aya_ebpf::helpers::generated as helper;
 use profiler_common::frame::ObjectId;
 use profiler_common::hash;
 use profiler_common::records::{Header, kind};
@@ -76,7 +75,7 @@ extern "C" fn add_to_description(workspace: *mut Workspace, address: u64, len: u
     // SAFETY: there is room for a word, the longest string, and a word of padding.
     unsafe {
         place.byte_add(len as usize & !7).add(1).write_volatile(0);
-        let is_read = helper::bpf_probe_read_user(place.add(1).cast(), len as u32, address as _) == 0;
+        let is_read = sys::copy_user(place.add(1).cast(), len, address);
         let len = if is_read { len } else { 0 };
         place.write(len);
         description.len = start + 8 + len.next_multiple_of(8);

@@ -77,7 +77,7 @@ impl Recent {
 
     #[inline(always)]
     pub fn set(&self, address: u64, id: u64, detail: u64) {
-        if let Some([newer, older]) = self.entries(address) {
+        if let Some([newer, older]) = self.entries(address).filter(|_| !sys::is_void()) {
             sys::assign(older, newer);
             *newer = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
         }

@@ -58,8 +58,14 @@ fn pprof(whole: &Profile, rows: &Rows, column: usize, name: String) -> Result<Ve
     let mut ids = foldhash::HashMap::default();
     for (stack, sums) in rows {
         let own = stack.frames.iter().map(|&id| *ids.entry(id).or_insert_with(|| part.intern(whole.frame(id).clone())));
-        let stack =
-            Stack { cgroup: "".into(), pid: 0, comm: stack.comm.clone(), frames: own.collect(), weight_page: None };
+        let stack = Stack {
+            cgroup: "".into(),
+            pid: 0,
+            tid: 0,
+            comm: stack.comm.clone(),
+            frames: own.collect(),
+            weight_page: None,
+        };
         part.sums_mut(stack).add(&Sums { samples: sums.samples, values: vec![sums.values[column]] });
     }
     let mut bytes = Vec::new();

@@ -29,6 +29,7 @@ pub use self::eh_frame::Frames as CallFrames;
 pub use self::layout::Layout;
 pub use self::part::{Part, RawSymbol};
 use self::table::Table;
+use self::unwind::Effort;
 use crate::profile::Symbol;
 
 pub const FILES: usize = 4;
@@ -72,8 +73,8 @@ pub struct Image {
     go: Option<go::Tables>,
     dwarf: Option<Dwarf>,
     vdso: bool,
-    /// By its unwind tables. They are read when code without a name is first met.
-    functions: OnceCell<Vec<Range<u64>>>,
+    /// By its unwind tables, and by its machine code too. Each is read when code without a name first needs it.
+    functions: [OnceCell<Vec<Range<u64>>>; 2],
     /// The libraries inside it, each with its offset. Each is read when it is first met.
     embedded: Vec<(u64, Part, OnceCell<Image>)>,
 }
@@ -161,16 +162,20 @@ impl Image {
         if let Some(name) = name {
             return named(around(addresses), vec![Symbol::named(&name)]);
         }
-        let functions = self.functions.get_or_init(|| unwind::functions(&self.parts[0], self.parts.get(1)));
-        let before = &functions[..functions.partition_point(|function| function.start <= address)];
-        let Some(function) = before.last().filter(|function| address < function.end) else {
-            return named(alone, vec![]);
-        };
+        let Some(function) = self.function_around(address) else { return named(alone, vec![]) };
         let unnamed = function.start.max(addresses.start)..function.end.min(addresses.end);
         Named {
             names: Names { symbols: vec![], function_start: self.layout.offset(unnamed.start) },
             range: around(unnamed),
         }
+    }
+
+    fn function_around(&self, address: u64) -> Option<&Range<u64>> {
+        self.functions.iter().zip([Effort::TablesOnly, Effort::AlsoMachineCode]).find_map(|(functions, effort)| {
+            let functions = functions.get_or_init(|| unwind::functions(&self.parts[0], self.parts.get(1), effort));
+            let before = &functions[..functions.partition_point(|function| function.start <= address)];
+            before.last().filter(|function| address < function.end)
+        })
     }
 
     /// The sites at which to probe a function, each with its file offset, or why there are none.

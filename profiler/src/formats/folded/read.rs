@@ -44,7 +44,7 @@ pub fn read(text: &str) -> Result<Profile> {
     for &(stack, Count { whole, thousandths }) in &lines {
         let names = stack.split(';').map(str::trim).filter(|name| !name.is_empty());
         let frames = names.map(|name| *ids.entry(name).or_insert_with(|| profile.intern(frame(name)))).collect();
-        let stack = Stack { cgroup: cgroup.clone(), pid: 0, comm: comm.clone(), frames, weight_page: None };
+        let stack = Stack { cgroup: cgroup.clone(), pid: 0, tid: 0, comm: comm.clone(), frames, weight_page: None };
         let value = if fractional { whole.saturating_mul(1000).saturating_add(thousandths) } else { whole };
         add(&mut profile.sums_mut(stack).values[0], value);
     }

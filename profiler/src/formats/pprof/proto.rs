@@ -39,6 +39,7 @@ pub mod label {
     pub const CONTAINER: &str = "container";
     pub const COMM: &str = "comm";
     pub const PID: &str = "pid";
+    pub const TID: &str = "tid";
     /// The upper end of the row's range of weights. The lower end would not do: it can be 0, and pprof treats a label
     /// of 0 as absent.
     pub const WEIGHT_UP_TO: &str = "weight_up_to";

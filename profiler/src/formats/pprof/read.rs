@@ -256,12 +256,16 @@ impl Reader<'_> {
             self.charge(depth * size_of::<u32>())?;
 
             let mut stack =
-                Stack { cgroup: no_cgroup.clone(), pid: 0, comm: no_comm.clone(), frames, weight_page: None };
+                Stack { cgroup: no_cgroup.clone(), pid: 0, tid: 0, comm: no_comm.clone(), frames, weight_page: None };
             for proto::Label { key, text, number } in sample.labels {
                 match &**self.document.string(key)? {
                     label::CGROUP => stack.cgroup = self.string(text)?,
                     label::COMM => stack.comm = self.string(text)?,
                     label::PID => stack.pid = number.try_into().unwrap_or(0),
+                    // Other tools have this label on profiles that are no list of threads.
+                    label::TID if self.document.records.contains_key(&field::REST) => {
+                        stack.tid = number.try_into().unwrap_or(0)
+                    }
                     label::WEIGHT_UP_TO => stack.weight_page = Some(bucket::page(number)),
                     _ => {}
                 }

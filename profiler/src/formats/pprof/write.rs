@@ -79,6 +79,7 @@ impl<'a> Tables<'a> {
             (label::CONTAINER, self.string(container), 0),
             (label::COMM, self.string(&*stack.comm), 0),
             (label::PID, 0, stack.pid.into()),
+            (label::TID, 0, stack.tid.into()),
             (label::WEIGHT_UP_TO, 0, weight),
         ];
         let present = labels.into_iter().filter(|&(_, text, number)| text != 0 || number != 0);
@@ -94,7 +95,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
 
     // Sorting puts stacks that share most of their frames next to each other, which compresses far better.
     let mut rows: Vec<(&Stack, &Sums)> = profile.stacks.iter().collect();
-    rows.sort_unstable_by_key(|(stack, _)| (&stack.cgroup, stack.pid, &stack.comm, &stack.frames, stack.weight_page));
+    rows.sort_unstable_by_key(|(stack, _)| {
+        (&stack.cgroup, stack.pid, stack.tid, &stack.comm, &stack.frames, stack.weight_page)
+    });
     let mut used: Vec<FrameId> = Vec::new();
     let mut ids = vec![0; profile.frames.len()];
     for (stack, sums) in rows {

@@ -121,7 +121,7 @@ fn names_a_saved_profile_from_a_debug_file_alone() {
         for frame in [unnamed, named] {
             let frames = [profile.intern(frame)].into();
             profile
-                .sums_mut(Stack { cgroup: "/".into(), pid: 1, comm: "app".into(), frames, weight_page: None })
+                .sums_mut(Stack { cgroup: "/".into(), pid: 1, tid: 0, comm: "app".into(), frames, weight_page: None })
                 .samples = 2;
         }
         name_later(&mut profile, &[folder.path("store")]);

@@ -7,7 +7,7 @@ use profiler_common::bucket;
 
 use super::identity;
 use super::interval::Estimate;
-use crate::profile::{Frame, Functions, Histogram, Measure, Profile, Sums, sum};
+use crate::profile::{Column, Frame, FrameId, Functions, Histogram, Measure, Place, Profile, Stack, Sums, sum};
 
 #[derive(Default)]
 pub struct Side {
@@ -38,6 +38,12 @@ impl Side {
             // Prefer the histogram, which also counts the waits that were too short to get a stack. Next come the
             // stacks. A counter with neither, as from `stat`, was not sampled and so has no sampling error.
             let measured = cgroup.histograms.get(key).map(|histogram| of_histogram(histogram).times(factor));
+            // A wait that began before the profile or outlasts it has its part in the stacks, but all or nothing in the histogram.
+            let has_all_stacks = profile.columns.iter().any(|column| column.key == key && column.min_weight == 0);
+            let differs = |all: &Estimate| {
+                in_stacks.get(path).is_some_and(|it: &Estimate| (it.value - all.value).abs() > 1e-6 * all.value)
+            };
+            let measured = measured.filter(|all| !(has_all_stacks && differs(all)));
             let counted = || Estimate::of(cgroup.values.get(key).copied().unwrap_or(0) as f64 * factor, 0.0);
             let estimate = measured.or(in_stacks.get(path).copied()).unwrap_or_else(counted);
             side.total.add(estimate);
@@ -65,10 +71,13 @@ fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate 
         Measure::Samples => in_rows,
     };
     let mean = sum(rows().map(|sums| measure.of(sums))) as f64 / own as f64;
-    let mixed = in_rows > own;
+    let (mixed, is_wall) = (in_rows > own, measure.key(profile) == Column::WALL);
     move |sums| {
         let (value, samples) = (measure.of(sums) as f64, sums.samples as f64);
         match sums.samples {
+            // Running time has the error of the usual rate of samples. A long wait is exact, and so counts as many.
+            0 if is_wall => Estimate::of(value, value / 1e7),
+            _ if is_wall => Estimate::of(value, samples.max(value / 1e8)),
             _ if own == 0 => Estimate::of(value, samples),
             // A row with a value but no samples, such as `[unsampled]`, is given the error of as many average samples
             // as its value is worth.
@@ -98,6 +107,21 @@ pub fn owner<'a, F>(
     if fits(&leaf) { Some(leaf) } else { from_leaf.find(fits).or(Some(leaf)) }
 }
 
+/// The frames of `stack`. For wall time they end in the function that ran, or in the application's own that waited.
+fn up_to_waiter<'a>(profile: &Profile, stack: &'a Stack) -> &'a [FrameId] {
+    let frames = profile.without_state(stack);
+    let has_managed = frames.iter().any(|&id| matches!(profile.frame(id).place, Place::Managed(_)));
+    let is_own = |&id: &FrameId| match &profile.frame(id).place {
+        Place::Managed(_) => !profile.frame(id).is_of_standard_library(),
+        Place::File { module, .. } => {
+            !has_managed && !["libc.", "ld-musl"].iter().any(|it| module.file_name().starts_with(it))
+        }
+        _ => false,
+    };
+    let own = frames.iter().rposition(is_own).filter(|_| profile.state(stack).is_some_and(|state| state > 0));
+    own.map_or(frames, |own| &frames[..=own])
+}
+
 /// `rows` has an entry for each stack.
 fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate; 2]> {
     let functions = Functions::of(profile);
@@ -107,7 +131,8 @@ fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate
     let is_latency = profile.is_latency();
     let mut last_row = vec![usize::MAX; names.len()];
     for (row, (stack, &estimate)) in profile.stacks.keys().zip(rows).enumerate() {
-        if let Some(own) = owner(is_latency, functions.path(stack).rev(), |&function| functions.name(function)) {
+        let path = functions.of_frames(up_to_waiter(profile, stack));
+        if let Some(own) = owner(is_latency, path.rev(), |&function| functions.name(function)) {
             sums[lasting[own as usize]][0].add(estimate);
         }
         for function in functions.path(stack).map(|function| lasting[function as usize]) {

@@ -53,6 +53,8 @@ fn offsets(tables: &Tables, major: u64) -> Result<Layout, String> {
         _ => ("CodeBlob::_mutable_data", "CodeBlob::_relocation_size", "nmethod::_scopes_data_offset"),
     };
     let pool_source_file = small("ConstantPool::_source_file_name_index").unwrap_or(0);
+    let [thread_stack_base, thread_stack_size, thread_state, thread_pending_monitor] =
+        thread_offsets(tables).unwrap_or_default();
     Ok(Layout {
         debug_data,
         excluded_bytes: (major >= 20).into(),
@@ -102,8 +104,21 @@ fn offsets(tables: &Tables, major: u64) -> Result<Layout, String> {
         class_name: tables.offset("Klass::_name", ANY)?,
         symbol_length: small("Symbol::_length")?,
         symbol_body: small("Symbol::_body")?,
+        thread_stack_base,
+        thread_stack_size,
+        thread_state,
+        thread_pending_monitor,
         ..Layout::default()
     })
+}
+
+fn thread_offsets(tables: &Tables) -> Result<[u16; 4], String> {
+    Ok([
+        tables.offset("JavaThread::_stack_base Thread::_stack_base", ANY)?,
+        tables.offset("JavaThread::_stack_size Thread::_stack_size", ANY)?,
+        tables.offset("JavaThread::_thread_state", ANY)?,
+        tables.offset("JavaThread::_current_pending_monitor Thread::_current_pending_monitor", ANY)?,
+    ])
 }
 
 const UNREADABLE: &str = "its memory cannot be read";

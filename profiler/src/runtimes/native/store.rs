@@ -124,10 +124,13 @@ impl Store {
     fn build(&mut self, id: ObjectId, binary: &Arc<Binary>, note: &impl Fn(String)) -> Result<(Run, u32)> {
         let started = Instant::now();
         let debug = Finder::local_debug_file(binary);
-        let Parsed { table, runtime } = self.worker.build(binary.file(), debug.as_ref())?;
+        let Parsed { table, not_derived, runtime } = self.worker.build(binary.file(), debug.as_ref())?;
         // This comes first, so that no walk gets through the file without the runtime's frames.
         runtime.into_iter().for_each(|runtime| self.layouts.add_file(id, binary, runtime, note));
         let Table { rows, words } = table?;
+        if let Some(reason) = not_derived {
+            note(format!("stacks end at the code of {} that has no unwind table: {reason}", binary.module.path));
+        }
         let run =
             self.find_room(words.len() as u32)?.context("there is no room for its table; raise --unwind-memory")?;
         let place = TablePlace { arena: run.arena, start: run.start, rows };

@@ -6,7 +6,8 @@ use profiler_common::unwind::program::{Operation, opcode};
 use profiler_common::unwind::{Arch, Rule, how};
 
 use crate::binaries::Headers;
-use crate::binaries::image::{Layout, Part, unwind};
+use crate::binaries::image::unwind::{self, Effort};
+use crate::binaries::image::{Layout, Part};
 
 /// Limits on one file.
 pub const MOST_ROWS: usize = 16 << 20;
@@ -37,13 +38,13 @@ struct Builder {
 
 impl Table {
     /// The table of `file`, which may have a `debug` file. It says to guess wherever there is no ELF code for this machine.
-    pub fn build(file: &Part, debug: Option<&Part>) -> Result<Self> {
+    pub fn build(file: &Part, debug: Option<&Part>, effort: Effort) -> Result<Self> {
         let mut builder = Builder::default();
         builder.push(0, &[Rule::GUESS.word()])?;
         for (start, image) in file.images().filter(|(_, image)| image.headers.arch() == Some(ARCH)) {
             let layout = Layout::new(&image.headers.segments);
             let offset = |address| layout.offset(address)?.checked_add(start);
-            unwind::describe(&image, debug.filter(|_| start == 0), &mut |address, entry| {
+            unwind::describe(&image, debug.filter(|_| start == 0), effort, &mut |address, entry| {
                 offset(address).map_or(Ok(()), |offset| builder.push(offset, entry))
             })?;
             // What follows its code may be that of another format.
@@ -110,10 +111,14 @@ mod tests {
         }
     }
 
+    fn table_of(file: &Part) -> Table {
+        Table::build(file, None, Effort::AlsoMachineCode).unwrap()
+    }
+
     #[test]
     fn the_entry_point_is_a_root_and_data_has_no_rule() {
         let own = Part::map(&File::open("/proc/self/exe").unwrap()).unwrap();
-        let table = Table::build(&own, None).unwrap();
+        let table = table_of(&own);
         let entry = Layout::new(&own.headers.segments).offset(own.headers.entry).unwrap();
         assert_eq!(table.rule_at(entry + 8), Rule::ROOT);
         assert_eq!([0, u32::MAX.into()].map(|offset| table.rule_at(offset)), [Rule::GUESS; 2]);
@@ -122,9 +127,9 @@ mod tests {
     #[test]
     fn a_file_without_sections_is_read_through_its_index() {
         let mut own = Part::map(&File::open("/proc/self/exe").unwrap()).unwrap();
-        let (whole, text) = (Table::build(&own, None).unwrap(), own.headers.section(".text").unwrap().offsets.clone());
+        let (whole, text) = (table_of(&own), own.headers.section(".text").unwrap().offsets.clone());
         own.headers.sections.clear();
-        let bare = Table::build(&own, None).unwrap();
+        let bare = table_of(&own);
         let described = text.step_by(997).filter(|&offset| whole.rule_at(offset).has_program());
         assert!(described.map(|offset| assert_eq!(bare.rule_at(offset), whole.rule_at(offset))).count() > 1000);
     }
@@ -138,7 +143,7 @@ mod tests {
         proptest!(crate::seeded(), |(damage in prop::collection::vec((place, any::<u8>()), 1..64))| {
             let mut bytes = clean.clone();
             damage.into_iter().for_each(|(at, byte)| bytes[at as usize] = byte);
-            prop_assert!(Table::build(&Part::new(bytes), None).unwrap().is_well_formed());
+            prop_assert!(table_of(&Part::new(bytes)).is_well_formed());
         });
     }
 }

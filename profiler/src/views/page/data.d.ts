@@ -38,8 +38,6 @@ interface Group {
   path: string;
   values: number[];
   histograms: Distribution[];
-  waited_behind: [string, number][];
-  throttled_ns: number;
 }
 
 interface Distribution {
@@ -51,6 +49,8 @@ interface Distribution {
   quantiles: number[];
   buckets: [number, number][];
   levels: Distribution[];
+  waited_behind: [string, number][];
+  throttled_ns: number;
 }
 
 /** What the reader chose. Each number is an index, and -1 stands for no choice. */

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::profile::{Cgroup, Functions, Histogram, Measure, Profile, Ratio, Status};
+use crate::profile::{Cgroup, Functions, Histogram, Measure, Profile, Ratio, Resource, Status};
 use crate::text::printable;
 use crate::units::percent;
 use crate::views::table;
@@ -46,8 +46,6 @@ struct Group {
     path: String,
     values: Vec<u64>,
     histograms: Vec<Distribution>,
-    waited_behind: Vec<(String, u64)>,
-    throttled_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -61,6 +59,8 @@ struct Distribution {
     quantiles: [u64; 5],
     buckets: Vec<(u16, u64)>,
     levels: Vec<Distribution>,
+    waited_behind: Vec<(String, u64)>,
+    throttled_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -151,23 +151,18 @@ impl Group {
     fn new(profile: &Profile, path: &str, values: Vec<u64>) -> Self {
         let none = Cgroup::default();
         let cgroup = profile.cgroups.get(path).unwrap_or(&none);
-        let histograms = cgroup.sources().filter(|(_, histogram)| histogram.count > 0).map(|(source, histogram)| {
-            let levels = cgroup.levels(source).filter(|(_, level)| level.count > 0);
-            Distribution { levels: levels.map(Distribution::new).collect(), ..Distribution::new((source, histogram)) }
-        });
         let name =
             |other: &str| if other == path { profile.own_tasks().into() } else { shown(&profile.cgroup_name(other)) };
-        let mut waited_behind: Vec<_> =
-            cgroup.waited_behind.iter().map(|(other, &waited)| (name(other), waited)).collect();
-        waited_behind.sort_by_key(|&(_, waited)| Reverse(waited));
-        Self {
-            name: shown(&profile.cgroup_name(path)),
-            path: shown(path),
-            values,
-            histograms: histograms.collect(),
-            waited_behind,
-            throttled_ns: cgroup.throttled_ns.unwrap_or(0),
-        }
+        let histograms = cgroup.sources().filter(|(_, histogram)| histogram.count > 0).map(|(source, histogram)| {
+            let levels = cgroup.levels(source).filter(|(_, level)| level.count > 0).map(Distribution::new).collect();
+            let resource = table::blames(source);
+            let holders = resource.into_iter().flat_map(|resource| cgroup.behind(resource));
+            let mut waited_behind: Vec<_> = holders.map(|(other, &waited)| (name(other), waited)).collect();
+            waited_behind.sort_by_key(|&(_, waited)| Reverse(waited));
+            let throttled_ns = cgroup.throttled_ns.filter(|_| resource == Some(Resource::Cpu)).unwrap_or(0);
+            Distribution { levels, waited_behind, throttled_ns, ..Distribution::new((source, histogram)) }
+        });
+        Self { name: shown(&profile.cgroup_name(path)), path: shown(path), values, histograms: histograms.collect() }
     }
 }
 
@@ -182,6 +177,8 @@ impl Distribution {
             quantiles: histogram.summary(),
             buckets: histogram.buckets.iter().map(|(&index, &count)| (index, count)).collect(),
             levels: Vec::new(),
+            waited_behind: Vec::new(),
+            throttled_ns: 0,
         }
     }
 }

@@ -94,7 +94,7 @@ export class Histograms {
       element("dl", {}, ...list),
     );
     card.append(chart(histogram, pages, { key, from, select, live: column >= 0 }), ticks(pages, histogram.unit));
-    card.append(...causes(group, histogram).map((cause) => element("p", {}, cause)));
+    card.append(...causes(histogram).map((cause) => element("p", {}, cause)));
     if (column >= 0) {
       const tail = Math.floor(pagePosition(histogram.quantiles[P99]));
       card.append(button(`${key}-p99`, () => select(tail), { class: "action" }, "Show the code behind p99"));
@@ -164,12 +164,11 @@ function ticks({ first, count }, unit) {
   return element("div", { class: "axis", "aria-hidden": "true" }, ...labels);
 }
 
-/** What is known about why the values are what they are. @param {Group} group @param {Distribution} histogram */
-function causes({ waited_behind, throttled_ns }, { source, levels, unit, count }) {
+/** What is known about why the values are what they are. @param {Distribution} histogram */
+function causes({ levels, unit, count, waited_behind, throttled_ns }) {
   const lines = levels.map((level) => {
     return `${level.source}: ${percent(level.count / count)}, p99 ${amount(level.quantiles[P99], unit)}`;
   });
-  if (source.toLowerCase() !== "runq") return lines;
   const whole = waited_behind.reduce((sum, [, waited]) => sum + waited, 0);
   const culprits = waited_behind.slice(0, CULPRITS).map(([name, waited]) => `${name} (${percent(waited / whole)})`);
   if (whole > 0) lines.push(`Waited behind ${culprits.join(", ")}`);

@@ -55,7 +55,7 @@ function showHeader() {
   const notes = page.why_empty ? [`No samples: ${page.why_empty}.`, ...page.notes] : page.notes;
   part("notes").append(...notes.map((note) => element("li", {}, note)));
   if (page.columns.some((column) => column.estimate)) {
-    part("estimates").textContent = "~ an estimate: read at another event's samples, or scaled from part of the time";
+    part("estimates").textContent = "~ an estimate: divided among stacks by samples, or scaled from part of the time";
   }
 }
 

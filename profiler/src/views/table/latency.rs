@@ -8,7 +8,7 @@ use profiler_common::bucket;
 
 use super::grid::{Grid, shortened};
 use super::{cgroup_label, left_out};
-use crate::profile::{Cgroup, Histogram, Profile, add, sum};
+use crate::profile::{Cgroup, Histogram, OpenWaits, Profile, Resource, add, sum};
 use crate::sources::Source;
 use crate::text::printable;
 use crate::units::{amount, grouped, share};
@@ -25,22 +25,30 @@ type Row<'a> = (&'a str, &'a Cgroup, &'a Histogram);
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> io::Result<()> {
     let mut sources: BTreeMap<&str, Vec<Row<'_>>> = BTreeMap::new();
     for (path, cgroup) in &profile.cgroups {
-        for (source, histogram) in cgroup.sources().filter(|(_, histogram)| histogram.count > 0) {
+        for (source, histogram) in
+            cgroup.sources().filter(|(source, it)| it.count > 0 || cgroup.open.contains_key(*source))
+        {
             sources.entry(source).or_default().push((path, cgroup, histogram));
         }
     }
     let limit = view.limit.unwrap_or(ROWS);
     let together = profile.subtree("/");
     for (source, rows) in &mut sources {
-        rows.sort_by_cached_key(|(_, _, histogram)| Reverse((histogram.quantile(0.99), histogram.max)));
+        rows.sort_by_cached_key(|(_, cgroup, histogram)| {
+            Reverse((histogram.quantile(0.99), histogram.max, cgroup.open.get(*source).map(|open| open.oldest_ns)))
+        });
         writeln!(out, "\n{}", printable(&heading(source, &rows[0].2.unit)))?;
-        let named = rows.iter().take(limit).map(|&(path, _, histogram)| (cgroup_label(profile, path), histogram));
-        let all = (rows.len() > 1).then(|| (format!("all {} together", rows.len()), &together.histograms[*source]));
-        percentiles("cgroup", named.chain(all)).write(view.width, out)?;
+        let named = rows.iter().take(limit).map(|&(path, cgroup, _)| (cgroup_label(profile, path), cgroup));
+        let all = (rows.len() > 1).then(|| (format!("all {} together", rows.len()), &together));
+        let figures = named.chain(all).map(|(name, it)| (name, &it.histograms[*source], it.open.get(*source)));
+        percentiles("cgroup", figures).write(view.width, out)?;
         left_out(rows.len(), limit, out)?;
     }
     for (source, rows) in &sources {
-        rows.iter().take(limit).try_for_each(|&row| details(profile, source, row, view.width, out))?;
+        rows.iter()
+            .take(limit)
+            .filter(|row| row.2.count > 0)
+            .try_for_each(|&row| details(profile, source, row, view.width, out))?;
     }
     Ok(())
 }
@@ -50,19 +58,33 @@ pub fn meaning(source: &str) -> &'static str {
     Source::with_key(source).map_or("", |source| source.description.meaning)
 }
 
+/// What the waits of a source are shared among neighbours by, if they are.
+pub fn blames(source: &str) -> Option<Resource> {
+    Source::with_key(&source.to_ascii_lowercase())?.description.blames
+}
+
 /// A source with what its values are.
 pub fn heading(source: &str, unit: &str) -> String {
     let what = if meaning(source).is_empty() { source.into() } else { format!("{source}: {}", meaning(source)) };
     if ["ns", "bytes", "count", ""].contains(&unit) { what } else { format!("{what}, in {unit}") }
 }
 
-fn percentiles<'a>(noun: &str, rows: impl Iterator<Item = (String, &'a Histogram)>) -> Grid {
-    let mut grid = Grid::default();
-    grid.row(["count", "p50", "p90", "p99", "p99.9", "max", "sum", noun]);
-    for (name, histogram) in rows {
+fn percentiles<'a>(noun: &str, rows: impl Iterator<Item = (String, &'a Histogram, Option<&'a OpenWaits>)>) -> Grid {
+    let (rows, mut grid) = (Vec::from_iter(rows), Grid::default());
+    let open_columns = if rows.iter().any(|(.., open)| open.is_some()) { 2 } else { 0 };
+    let titles = ["count", "p50", "p90", "p99", "p99.9", "max", "sum", "open", "oldest"];
+    grid.row(titles[..7 + open_columns].iter().chain([&noun]));
+    for (name, histogram, open) in rows {
         let values = histogram.summary().into_iter().chain([histogram.sum]);
-        let values = values.map(|value| amount(value, &histogram.unit));
-        grid.row([grouped(histogram.count)].into_iter().chain(values).chain([name]));
+        let values = values.map(|value| if histogram.count == 0 { "-".into() } else { amount(value, &histogram.unit) });
+        let open = open.map_or(["0".into(), "-".into()], |open| [grouped(open.count), amount(open.oldest_ns, "ns")]);
+        grid.row(
+            [grouped(histogram.count)]
+                .into_iter()
+                .chain(values)
+                .chain(open.into_iter().take(open_columns))
+                .chain([name]),
+        );
     }
     grid
 }
@@ -74,7 +96,7 @@ fn details(profile: &Profile, source: &str, row: Row<'_>, width: usize, out: &mu
     causes(profile, source, (path, cgroup), width, out)
 }
 
-/// What lies behind a cgroup's histogram: its memory levels, or who held the CPU.
+/// What lies behind a cgroup's histogram: its memory levels, or who held the CPU or the device.
 pub fn causes(
     profile: &Profile,
     source: &str,
@@ -86,12 +108,11 @@ pub fn causes(
     if !levels.is_empty() {
         levels.sort_by_key(|(_, level)| Reverse(level.sum));
         writeln!(out)?;
-        percentiles("memory level", levels.into_iter().map(|(name, level)| (name.into(), level))).write(width, out)?;
+        percentiles("memory level", levels.into_iter().map(|(name, level)| (name.into(), level, None)))
+            .write(width, out)?;
     }
-    if !Source::with_key(&source.to_ascii_lowercase()).is_some_and(|source| source.description.blames_neighbours) {
-        return Ok(());
-    }
-    let mut culprits: Vec<_> = cgroup.waited_behind.iter().filter(|(_, waited)| **waited > 0).collect();
+    let Some(resource) = blames(source) else { return Ok(()) };
+    let mut culprits: Vec<_> = cgroup.behind(resource).iter().filter(|(_, waited)| **waited > 0).collect();
     culprits.sort_by_key(|(_, waited)| Reverse(**waited));
     let whole = sum(culprits.iter().map(|(_, waited)| **waited));
     let mut grid = Grid::default();
@@ -101,7 +122,7 @@ pub fn causes(
     }
     grid.write(width, out)?;
     left_out(culprits.len(), CULPRITS, out)?;
-    match cgroup.throttled_ns {
+    match cgroup.throttled_ns.filter(|_| resource == Resource::Cpu) {
         Some(throttled @ 1..) => writeln!(out, "  throttled by its CPU limit for {}", amount(throttled, "ns")),
         _ => Ok(()),
     }

@@ -5,21 +5,28 @@ mod latency;
 mod ranking;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod waits;
+mod wall;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::Result;
 
-pub use latency::{causes, chart, heading, meaning};
+pub use latency::{blames, causes, chart, heading, meaning};
 
-use super::View;
-use crate::profile::{Profile, Status, add};
+use super::{By, View};
+use crate::profile::{Cgroup, Column, OpenWaits, Profile, Status, add};
 use crate::text::printable;
 use crate::units::{amount, counted, grouped, percent};
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
     let measure = view.measure(profile)?;
+    if profile.is_of_threads() && view.by == By::Function {
+        threads::write(profile, view, out)?;
+        return Ok(notes(&[profile.notes.clone(), losses(profile)].concat(), out)?);
+    }
     writeln!(out, "{}", printable(&title(profile)))?;
     writeln!(out, "{}", printable(&trust(profile)))?;
     if let Some(reason) = profile.why_empty() {
@@ -90,10 +97,33 @@ pub fn losses(profile: &Profile) -> Vec<String> {
         let why = "left by an exception or a long jump, or still running at the end";
         all.push(format!("{source}: {} unfinished, and in no histogram: {why}", counted(calls, "call")));
     }
+    all.extend(open_waits(profile));
+    let mut names = profile.frames.iter().flat_map(|frame| &frame.symbols).map(|symbol| &*symbol.name);
+    if profile.columns.iter().any(|column| column.key == Column::WALL) && names.any(|name| name == "runtime.mstart") {
+        all.push("wall time is that of threads: a goroutine that is parked has none, so its wait does not show".into());
+    }
     if let Some(status) = profile.target.exit_status.filter(|_| profile.target.has_failed()) {
         all.push(format!("the command failed with status {status}"));
     }
     all
+}
+
+/// A sentence for each source that has open waits. Those are in no chart, and a deadlock has no others.
+fn open_waits(profile: &Profile) -> Vec<String> {
+    let sentence = |(source, all): (String, OpenWaits)| {
+        let oldest = |(_, cgroup): &(_, &Cgroup)| cgroup.open.get(&source).map(|open| open.oldest_ns);
+        let place =
+            profile.cgroups.iter().max_by_key(oldest).map(|(path, _)| profile.cgroup_name(path)).unwrap_or_default();
+        let (waits, age) = (counted(all.count, "wait"), amount(all.oldest_ns, "ns"));
+        format!(
+            "{source}: {waits} still open, and so in no histogram, sum or count yet; the oldest, in {place}, for {age}"
+        )
+    };
+    let mut all = BTreeMap::<String, OpenWaits>::new();
+    for (source, &open) in profile.cgroups.values().flat_map(|cgroup| &cgroup.open) {
+        all.entry(source.clone()).or_default().merge(open);
+    }
+    all.into_iter().map(sentence).collect()
 }
 
 pub fn status_text(status: Status) -> &'static str {

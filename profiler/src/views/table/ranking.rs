@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::grid::Grid;
-use super::{cgroup_label, left_out, status_text, waits};
+use super::{cgroup_label, left_out, status_text, waits, wall};
 use crate::profile::{Column, Functions, Measure, Profile, Ratio, Status, Sums, sum};
+use crate::sources;
 use crate::units::{amount, percent, share};
 use crate::views::{By, View};
 
@@ -37,9 +38,26 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     } else if !profile.is_latency() && profile.cgroups.keys().any(|path| path.starts_with('/')) {
         table(By::Cgroup, cgroups(profile), INTRODUCING_ROWS)?;
     }
+    // Stacks of waits are ranked by their callers. With no --value, each such column has its table after that of the samples.
+    let is_of_waits = |measure: &Measure| profile.is_latency() || sources::is_of_spans(measure.key(profile));
+    let all =
+        (0..profile.columns.len()).map(Measure::Column).filter(|it| profile.status(it.key(profile)) == Status::Counted);
+    let measures = if view.value.is_some() || profile.columns.is_empty() { vec![measure] } else { all.collect() };
+    let (of_waits, mut of_samples): (Vec<_>, Vec<_>) = measures.into_iter().partition(is_of_waits);
+    let has_wall = of_waits.iter().any(|measure| measure.key(profile) == Column::WALL);
+    of_samples.retain(|measure| !has_wall || measure.key(profile) != "cpu-clock");
     match view.by {
-        By::Function if profile.is_latency() => return waits::write(profile, view, measure, out),
-        By::Function => table(By::Function, functions(profile, measure), ROWS)?,
+        By::Function => {
+            if let Some(&measure) = of_samples.first() {
+                let ranking = Ranking { measure, ..ranking };
+                estimates |=
+                    ranking.table(By::Function, functions(profile, measure), view.limit.unwrap_or(ROWS), out)?;
+            }
+            for measure in of_waits {
+                let write = if measure.key(profile) == Column::WALL { wall::write } else { waits::write };
+                write(profile, view, measure, out)?;
+            }
+        }
         By::Process => table(By::Process, processes(profile), ROWS)?,
         By::Cgroup => {}
     }
@@ -47,6 +65,9 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
         let scaled = profile.events.iter().any(|event| event.scaled);
         let why = if scaled { "scaled from part of the time, or read" } else { "read" };
         writeln!(out, "\n~ an estimate: {why} at another event's samples")?;
+    }
+    if has_wall && view.by == By::Function {
+        writeln!(out, "\n~ an estimate: each thread's time in a state is exact, and samples divide it among stacks")?;
     }
     Ok(())
 }
@@ -80,7 +101,8 @@ impl Ranking<'_> {
         let whole = sum(rows.iter().map(|row| measure.of(&row.sums)));
 
         let is_estimate = |column: &Column| {
-            by != By::Cgroup && column.estimate || profile.event(&column.key).is_some_and(|event| event.scaled)
+            by != By::Cgroup && column.estimate && column.key != Column::WALL
+                || profile.event(&column.key).is_some_and(|event| event.scaled)
         };
         let marked = |name: &str, estimate: bool| format!("{}{name}", if estimate { "~" } else { "" });
         let (shares, noun): (&[&str], _) = match by {
@@ -96,7 +118,10 @@ impl Ranking<'_> {
         let mut grid = Grid::default();
         let mut header: Vec<String> = shares.iter().map(|&name| name.into()).collect();
         header.extend(with_samples.then(|| "samples".into()));
-        header.extend(profile.columns.iter().map(|column| marked(&column.key, is_estimate(column))));
+        let is_shown = |column: &Column| by != By::Function || !sources::is_of_spans(&column.key);
+        header.extend(
+            profile.columns.iter().filter(|it| is_shown(it)).map(|column| marked(&column.key, is_estimate(column))),
+        );
         header.extend(self.ratios.iter().map(|ratio| {
             marked(ratio.name, [ratio.numerator, ratio.denominator].iter().any(|&i| is_estimate(&profile.columns[i])))
         }));
@@ -109,7 +134,7 @@ impl Ranking<'_> {
             let mut cells = vec![share(measure.of(&row.sums), whole)];
             cells.extend(row.total.map(|total| share(total, whole)));
             cells.extend(with_samples.then(|| amount(row.sums.samples, "count")));
-            cells.extend(self.figures(&row.sums.values));
+            cells.extend(self.figures(&row.sums.values, is_shown));
             cells.push(row.name.clone());
             grid.row(cells);
         }
@@ -119,12 +144,13 @@ impl Ranking<'_> {
         Ok(profile.columns.iter().any(is_estimate))
     }
 
-    fn figures(&self, values: &[u64]) -> impl Iterator<Item = String> {
-        let counters =
-            self.profile.columns.iter().zip(values).map(|(column, &value)| match self.profile.status(&column.key) {
+    fn figures(&self, values: &[u64], is_shown: impl Fn(&Column) -> bool) -> impl Iterator<Item = String> {
+        let counters = self.profile.columns.iter().zip(values).filter(move |(column, _)| is_shown(column)).map(
+            |(column, &value)| match self.profile.status(&column.key) {
                 Status::Counted => amount(value, &column.unit),
                 status => status_text(status).into(),
-            });
+            },
+        );
         counters.chain(self.ratios.iter().map(|ratio| match ratio.of(values) {
             Some(value) if ratio.percent => percent(value),
             Some(value) => format!("{value:.2}"),

@@ -72,7 +72,7 @@ fn outline(whole: &Profile) -> Profile {
             stack.frames.first().and_then(|&id| markers.iter().find(|(name, _)| whole.frame(id).is_marker(name)));
         let leaf = stack.frames.last().filter(|&&id| whole.frame(id).symbols.is_empty());
         let frames = root.map(|&(_, id)| id).into_iter().chain(leaf.map(|_| nameless)).collect();
-        let cut = Stack { cgroup: stack.cgroup.clone(), pid: 0, comm: comm.clone(), frames, weight_page: None };
+        let cut = Stack { cgroup: stack.cgroup.clone(), pid: 0, tid: 0, comm: comm.clone(), frames, weight_page: None };
         outline.sums_mut(cut).add(sums);
     }
     outline

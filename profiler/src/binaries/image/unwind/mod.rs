@@ -16,6 +16,7 @@ use anyhow::{Result, ensure};
 use object::elf;
 use profiler_common::unwind::program::{CFA, RETURN, TEMPORARY, ZERO, opcode};
 use profiler_common::unwind::{Arch, Rule, origin};
+use serde::{Deserialize, Serialize};
 
 use self::machine_code::{Code, Finding, Flow};
 use self::recipe::Recipe;
@@ -28,29 +29,41 @@ const STUBS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 /// Of two at one address the later holds.
 pub type Sink<'a> = &'a mut dyn FnMut(u64, &[u64]) -> Result<()>;
 
+/// How far to go for the code of a file. Following machine code takes many times as long as reading tables.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Effort {
+    TablesOnly,
+    AlsoMachineCode,
+}
+
 /// Gives `sink` the entries for all code of `binary`.
-pub fn describe(binary: &Part, debug: Option<&Part>, sink: Sink) -> Result<()> {
-    read(binary, debug, Some(sink)).map(drop)
+pub fn describe(binary: &Part, debug: Option<&Part>, effort: Effort, sink: Sink) -> Result<()> {
+    read(binary, debug, effort, Some(sink)).map(drop)
 }
 
 /// The addresses of each function, or of each part of one, in rising order.
-pub fn functions(binary: &Part, debug: Option<&Part>) -> Vec<Range<u64>> {
-    read(binary, debug, None).unwrap_or_default()
+pub fn functions(binary: &Part, debug: Option<&Part>, effort: Effort) -> Vec<Range<u64>> {
+    read(binary, debug, effort, None).unwrap_or_default()
 }
 
-fn read(binary: &Part, debug: Option<&Part>, sink: Option<Sink>) -> Result<Vec<Range<u64>>> {
+fn read(binary: &Part, debug: Option<&Part>, effort: Effort, sink: Option<Sink>) -> Result<Vec<Range<u64>>> {
     let Some(mut rows) = Rows::new(binary, sink) else { return Ok(Vec::new()) };
     rows.stage(call_frames::add_eh_frame)?;
     rows.stage(go::add)?;
     for file in [Some(binary), debug].into_iter().flatten() {
         rows.stage(|rows| call_frames::add_debug_frame(rows, file))?;
     }
-    if binary.headers.is_64 {
-        rows.stage(Rows::add_stubs)?;
-        rows.stage(|rows| rows.add_derived(&symbols_of_functions(binary)))?;
+    if !binary.headers.is_64 {
+        rows.add_for_the_rest(Rule::GUESS)?;
+        return Ok(rows.functions);
+    }
+    rows.stage(Rows::add_stubs)?;
+    match effort {
+        Effort::TablesOnly => rows.add_for_the_rest(Rule::LOST)?,
+        Effort::AlsoMachineCode => rows.stage(|rows| rows.add_derived(&symbols_of_functions(binary)))?,
+    }
+    if rows.sink.is_some() {
         rows.add_fiber_roots()?;
-    } else {
-        rows.bare.clone().into_iter().try_for_each(|gap| rows.add(gap.start, |recipe| recipe.only(Rule::GUESS)))?;
     }
     Ok(rows.functions)
 }
@@ -83,6 +96,10 @@ impl<'a, 'sink> Rows<'a, 'sink> {
 
     fn add(&mut self, address: u64, entry: impl FnOnce(&mut Recipe) -> &[u64]) -> Result<()> {
         self.sink.as_mut().map_or(Ok(()), |sink| sink(address, entry(&mut self.recipe)))
+    }
+
+    fn add_for_the_rest(&mut self, rule: Rule) -> Result<()> {
+        self.bare.clone().into_iter().try_for_each(|gap| self.add(gap.start, |recipe| recipe.only(rule)))
     }
 
     fn is_bare(&self, address: u64) -> bool {

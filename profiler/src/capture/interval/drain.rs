@@ -1,0 +1,216 @@
+//! Adding one drain's rows, pages and counts to an interval.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use profiler_common::tables::{Page, Row, TaskName, kind};
+use profiler_common::{bucket, memory_level};
+
+use super::{BYTES_PER_ROW, Key, RawInterval, Shown};
+use crate::capture::catalog::Catalog;
+use crate::capture::layout::{Layout, Weighed};
+use crate::capture::meter::CounterDelta;
+use crate::profile::{Frame, OpenWaits, Resource};
+use crate::scope::patterns::Patterns;
+
+/// Cgroups that one cgroup is shown to have waited behind.
+const MOST_HOLDERS: usize = 32;
+/// In place of a cgroup's path: there was no room to record which.
+const UNKNOWN: &str = "[unknown]";
+
+/// One drain on its way into a [`RawInterval`].
+pub struct Drain<'a> {
+    pub interval: &'a mut RawInterval,
+    pub layout: &'a Layout,
+    pub catalog: &'a mut Catalog,
+    /// Only these cgroups are the target.
+    pub patterns: Option<&'a Patterns>,
+    /// By counter: what makes up for the time it was not running.
+    pub scales: &'a [f64],
+}
+
+impl Drain<'_> {
+    fn path(&mut self, id: u64) -> Arc<str> {
+        self.catalog.cgroup(id).unwrap_or_else(|| {
+            self.interval
+                .profile
+                .note(format!("a kernel table was full, so some values are under the cgroup {UNKNOWN}"));
+            UNKNOWN.into()
+        })
+    }
+
+    fn scaled(&self, counter: usize, value: u64) -> u64 {
+        if self.scales[counter] == 1.0 { value } else { (value as f64 * self.scales[counter]).round() as u64 }
+    }
+
+    /// Counts one more wait of `source` that is open in the cgroup `id`.
+    pub fn add_open_wait(&mut self, id: u64, source: u8, age_ns: u64) {
+        let path = self.path(id);
+        if let Some(Some(weighed)) = self.layout.weights.get(usize::from(source))
+            && weighed.has_histogram
+            && self.patterns.is_none_or(|patterns| patterns.covers(&path))
+        {
+            self.interval.histogram(path.clone(), &weighed.key, weighed.unit);
+            let open = &mut self.interval.cgroup(path).1.open;
+            open.entry(weighed.key.clone()).or_default().merge(OpenWaits { count: 1, oldest_ns: age_ns });
+        }
+    }
+
+    /// `tid` is 0 unless the row is one of a list of threads.
+    pub fn add_row(&mut self, row: &Row, tid: u32) {
+        let (source, samples) = (usize::from(row.key.source), row.sums.samples);
+        let counters = self.layout.readers.get(source).map_or(&[][..], |reader| &reader.counters);
+        if samples == 0 && row.sums.weight == 0 && row.sums.values.iter().all(|&value| value == 0) {
+            return;
+        }
+        let path = self.path(row.key.cgroup);
+        if self.patterns.is_some_and(|patterns| !patterns.covers(&path)) {
+            return counters
+                .iter()
+                .zip(row.sums.values)
+                .for_each(|(&counter, value)| self.interval.profile.events[counter].outside += value);
+        }
+        if row.key.kind == kind::WAITED {
+            let holder = self.catalog.cgroup(row.key.user).unwrap_or_else(|| UNKNOWN.into());
+            let mut blaming = self.layout.blaming().filter(|(span, _)| span.number == row.key.source);
+            let Some((_, resource)) = blaming.next() else { return };
+            return add_holder(self.interval.cgroup(path).1.behind_mut(resource), holder, row.sums.weight);
+        }
+        if let (kind::UNFINISHED, Some(Some(weighed))) = (row.key.kind, self.layout.weights.get(source)) {
+            self.interval.histogram(path, &weighed.key, weighed.unit).unfinished += samples;
+            return;
+        }
+        let cgroup = self.interval.cgroup(path).0;
+        let (key, dropped) = self.key(row, tid, cgroup.clone());
+        if key.pid != 0 {
+            let names = self.interval.process_names.entry((cgroup.clone(), key.pid, row.key.process));
+            // A process can rename itself without end.
+            if matches!(names, std::collections::hash_map::Entry::Occupied(_))
+                || self.interval.row_bytes < self.interval.stack_bytes
+            {
+                *names.or_insert_with(|| {
+                    self.interval.row_bytes += BYTES_PER_ROW;
+                    0
+                }) += samples;
+            }
+        }
+        let fates = &mut self.interval.profile.samples;
+        match dropped.filter(|_| samples > 0) {
+            Some(reason) => *fates.dropped.entry(reason.into()).or_default() += samples,
+            None => fates.kept += samples,
+        }
+        match self.layout.weights.get(source).filter(|_| counters.is_empty()) {
+            Some(Some(Weighed { has_histogram: false, .. })) => fates.seen += samples,
+            // These spans were counted as seen and kept with their histogram.
+            Some(_) => fates.kept = fates.kept.saturating_sub(samples),
+            None => {}
+        }
+        let weight =
+            self.interval.weight_columns.get(source).copied().flatten().map(|column| (column, row.sums.weight));
+        let mut values = Vec::from_iter(weight);
+        for (&counter, value) in counters.iter().zip(row.sums.values) {
+            let value = self.scaled(counter, value);
+            values.extend(self.interval.count(counter, &cgroup, value).map(|column| (column, value)));
+        }
+        values.iter().for_each(|&(column, _)| self.interval.profile.columns[column].samples += samples);
+        let sums = self.interval.sums(key);
+        sums.samples += samples;
+        values.into_iter().for_each(|(column, value)| sums.values[column] = sums.values[column].saturating_add(value));
+    }
+
+    /// Where a row's sums go, and why its samples lost their stack if they did.
+    fn key(&mut self, row: &Row, tid: u32, cgroup: Arc<str>) -> (Key, Option<&'static str>) {
+        let ids = [row.key.user, row.key.kernel];
+        let page = row.key.page.checked_sub(1).map(|page| page as u8);
+        let state = self.layout.weights.get(usize::from(row.key.source)).and_then(|weighed| weighed.as_ref()?.state);
+        let key = |shown| Key { cgroup: cgroup.clone(), pid: row.key.pid, tid, comm: row.key.comm, shown, state, page };
+        let cut =
+            |marker, reason| (Key { pid: 0, comm: TaskName::default(), ..key(Shown::Marker(marker)) }, Some(reason));
+        let key = match row.key.kind {
+            kind::STACK if ids != [0, 0] => key(Shown::Stack(ids[0], ids[1], row.key.source)),
+            kind::STACK | kind::BARE => key(Shown::Marker("[no stack]")),
+            kind::PENDING => key(Shown::Marker(Frame::UNSAMPLED)),
+            kind::NO_RELEASE => key(Shown::Marker("[no release]")),
+            kind::OUTSIDE_RELEASE => key(Shown::Marker("[outside the target]")),
+            kind::RING_FULL => return cut(Frame::TABLE_FULL, "ring full"),
+            kind::NESTED => return cut(Frame::TABLE_FULL, "nested too deeply"),
+            _ => return cut(Frame::TABLE_FULL, "table full"),
+        };
+        if self.interval.rows.contains_key(&key) {
+            // Looking its halves up keeps the catalog from forgetting them.
+            ids.into_iter().for_each(|id| _ = self.catalog.stack(id));
+            return (key, None);
+        }
+        if let Some(reason) = self.interval.limit_reached() {
+            return cut(if row.key.kind == kind::PENDING { Frame::UNSAMPLED } else { Frame::TABLE_FULL }, reason);
+        }
+        for id in ids.into_iter().filter(|&id| id != 0 && row.key.kind == kind::STACK) {
+            let Some(half) = self.catalog.stack(id) else { return cut(Frame::TABLE_FULL, "stack forgotten") };
+            self.interval.stacks.add(id, half);
+        }
+        (key, None)
+    }
+
+    pub fn add_page(&mut self, page: &Page) {
+        let source = usize::from(page.source);
+        let Some(Some(weighed)) = self.layout.weights.get(source) else { return };
+        let first = u16::from(page.page) * bucket::PER_PAGE as u16;
+        let count: u64 = page.counts.iter().sum();
+        if source >= self.layout.readers.len() {
+            self.interval.profile.samples.seen += count;
+            self.interval.profile.samples.kept += count;
+        }
+        let path = self.path(page.cgroup);
+        let level = memory_level::describe(page.level)
+            .map(|(name, remote)| format!("{}/{}{name}", weighed.key, if remote { "remote-" } else { "" }));
+        for key in std::iter::once(&weighed.key).chain(&level) {
+            let histogram = self.interval.histogram(path.clone(), key, weighed.unit);
+            histogram.count += count;
+            histogram.sum = histogram.sum.saturating_add(page.sum);
+            (histogram.min, histogram.max) = (histogram.min.min(!page.not_min), histogram.max.max(page.max));
+            for (index, count) in (first..).zip(page.counts).filter(|&(_, count)| count > 0) {
+                *histogram.buckets.entry(index).or_default() += count;
+            }
+        }
+        if page.idle > 0 {
+            add_holder(self.interval.cgroup(path).1.behind_mut(Resource::Cpu), "[idle]".into(), page.idle);
+        }
+    }
+
+    /// Adds what `read(2)` said of a counter. What no program charged goes to the cgroup at `owner`.
+    pub fn add_delta(&mut self, counter: usize, delta: &CounterDelta, owner: &str) {
+        let event = &mut self.interval.profile.events[counter];
+        event.read += delta.reading.value;
+        event.outside += delta.outside;
+        event.enabled_ns += delta.reading.enabled_ns;
+        event.running_ns += delta.reading.running_ns;
+        event.scaled |= self.scales[counter] != 1.0;
+        if delta.uncharged > 0 {
+            let (cgroup, value) = (self.interval.cgroup(owner.into()).0, self.scaled(counter, delta.uncharged));
+            if let Some(column) = self.interval.count(counter, &cgroup, value) {
+                let key = Key {
+                    cgroup,
+                    pid: 0,
+                    tid: 0,
+                    comm: TaskName::default(),
+                    shown: Shown::Marker(Frame::UNSAMPLED),
+                    state: None,
+                    page: None,
+                };
+                self.interval.sums(key).values[column] += value;
+            }
+        }
+    }
+}
+
+/// Adds to the time that a cgroup waited `behind` `holder`. Past the limit, the least holders lose their names.
+fn add_holder(behind: &mut BTreeMap<Arc<str>, u64>, holder: Arc<str>, ns: u64) {
+    *behind.entry(holder).or_default() += ns;
+    if behind.len() > 2 * MOST_HOLDERS {
+        let mut holders: Vec<_> = std::mem::take(behind).into_iter().collect();
+        holders.sort_unstable_by_key(|&(_, ns)| std::cmp::Reverse(ns));
+        let rest: u64 = holders.drain(MOST_HOLDERS..).map(|(_, ns)| ns).sum();
+        behind.extend(holders);
+        *behind.entry(UNKNOWN.into()).or_default() += rest;
+    }
+}
