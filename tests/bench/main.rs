@@ -12,8 +12,9 @@ mod sampling;
 mod scale;
 mod servers;
 mod switches;
+mod waits;
 
-const ON_THE_HOST: [(&str, fn()); 12] = [
+const ON_THE_HOST: [(&str, fn()); 14] = [
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
     ("derive", sampling::deriving_rules),
@@ -21,6 +22,8 @@ const ON_THE_HOST: [(&str, fn()); 12] = [
     ("serve", servers::serve_redis),
     ("runq", switches::run_queue),
     ("switch", switches::group_reads),
+    ("wall", waits::wall_time),
+    ("threads", waits::threads),
     ("crowd", scale::crowd),
     ("growth", scale::growth),
     ("page", scale::page),

@@ -15,6 +15,7 @@ pub mod sources;
 mod stacks;
 mod test_pmu;
 mod verifier;
+pub mod waits;
 
 pub use agent::{Agent, Answer, Metrics, http_get};
 pub use capture::{Run, capture, profiler, profiler_path, workload, workload_folder};

@@ -41,6 +41,12 @@ impl Live {
         String::from_utf8_lossy(&fs::read(self.folder.path().join("stderr")).expect("the log file")).into()
     }
 
+    /// Waits for the unwind tables of what ran at the start. On a slow or busy machine the capture begins without them.
+    #[track_caller]
+    pub fn wait_for_tables(&self) {
+        wait_until("the unwind tables are ready", || self.stderr().contains("the unwind tables are ready"));
+    }
+
     /// Ends the capture as Ctrl-C would.
     #[track_caller]
     pub fn stop(mut self) -> Profile {

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Gated, Live, Profile, Run, Stack, in_guest, wait_until, workload, workload_folder};
+use crate::{Gated, Live, Profile, Run, Stack, in_guest, workload, workload_folder};
 
 /// A variable that `cargo xtask test` sets.
 #[track_caller]
@@ -106,8 +106,7 @@ impl Runtime {
     pub fn capture(&self, scene: &str, seconds: f64, args: &[&str]) -> Profile {
         let mut process = self.start(scene, seconds);
         let live = Live::start([args, &["-p", &process.pid()]].concat());
-        // On an emulated CPU they take longer than the profiler waits for them.
-        wait_until("the unwind tables are ready", || live.stderr().contains("the unwind tables are ready"));
+        live.wait_for_tables();
         process.work();
         let profile = live.stop();
         profile.assert_adds_up();

@@ -1,12 +1,18 @@
 // cflags: -O1 -fno-omit-frame-pointer
 // On CPU 1, does a little of what each latency source times, once for each byte on stdin: it is woken, calls `timed`,
-// sleeps, reads a block of a loop device, and takes a page fault.
+// sleeps, waits for a lock in vain, reads a block of a loop device, and takes a page fault.
 #include "common.h"
 #include "loop_device.h"
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+// As a mutex is while it is held and waited for.
+static int locked = 2;
 
 OWN_FRAME void timed(int device, char *page)
 {
 	CHECK(nanosleep(&(struct timespec){ .tv_nsec = 2000000 }, NULL) == 0);
+	CHECK(syscall(SYS_futex, &locked, FUTEX_WAIT_PRIVATE, 2, &(struct timespec){ .tv_nsec = 2000000 }) < 0);
 	CHECK(pread(device, page, 4096, 0) == 4096);
 }
 

@@ -12,7 +12,7 @@ use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
 use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 14] = [
+const ROWS: [&str; 16] = [
     "sample",
     "start",
     "derive",
@@ -20,6 +20,8 @@ const ROWS: [&str; 14] = [
     "serve",
     "runq",
     "switch",
+    "wall",
+    "threads",
     "crowd",
     "growth",
     "page",
@@ -43,7 +45,7 @@ pub struct Args {
     #[arg(long)]
     wide: bool,
 
-    /// Another build of profiler, such as the last release, for `sample` to measure in the same run
+    /// Another build of profiler, such as the last release, for `sample` and `wall` to measure in the same run
     #[arg(long, value_name = "BINARY")]
     against: Option<PathBuf>,
 }

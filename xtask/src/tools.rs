@@ -20,6 +20,7 @@ const DEBIAN: &[&str] = &[
     "cppcheck",
     "crun",
     "dwz",
+    "elfutils",
     "ffmpeg",
     "fonts-dejavu-core",
     "g++",

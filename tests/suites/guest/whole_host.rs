@@ -26,10 +26,11 @@ fn idle_tasks_and_spans_from_before_give_no_absurd_waits() {
     let profile = capture(["latency", "runq,offcpu,syscall", "-a", "--", "sleep", "0.5"]);
     let histograms = profile.cgroup("/")["histograms"].as_object().unwrap();
     assert_eq!(histograms.len(), 3);
-    assert!(
-        histograms.values().all(|histogram| histogram["max"].as_u64() <= profile.json["duration_ns"].as_u64()),
-        "{histograms:?}"
-    );
+    // A sleep from before the capture counts with its whole length. Nothing has been waiting for a CPU for long, or since the boot.
+    let uptime: f64 = fs::read_to_string("/proc/uptime").unwrap().split(' ').next().unwrap().parse().unwrap();
+    let longest = |source: &str| histograms[source]["max"].as_u64().unwrap();
+    assert!(longest("runq") <= profile.json["duration_ns"].as_u64().unwrap(), "{histograms:?}");
+    assert!(["offcpu", "syscall"].iter().all(|source| (longest(source) as f64) < uptime * 1e9), "{histograms:?}");
 }
 
 #[test]
@@ -117,4 +118,18 @@ fn every_switch_is_booked_and_timed() {
     let [by_cgroup, by_thread] = counted.map(|live| live.stop().total("cs"));
     assert!(by_cgroup >= 4000);
     assert_eq!([by_thread, waits.stop().json["samples"]["seen"].as_u64().unwrap()], [by_cgroup; 2]);
+}
+
+#[test]
+fn every_thread_of_the_host_has_its_wall_time_and_its_stack() {
+    let _stuck = Gated::start(Command::new(workload("locks")).args(["deadlock", "2"]));
+    let profile = capture(["record", "-a", "--wall", "--latency", "lock,offcpu,block", "--duration", "2"]);
+    profile.assert_adds_up();
+    let duration = profile.json["duration_ns"].as_u64().unwrap();
+    for comm in ["kthreadd", "refund", "spinner"] {
+        assert_near(profile.sum("wall", |stack| stack.comm == comm), duration, 3.0);
+    }
+    assert!(!profile.stderr.contains("worker_thread"), "{}", profile.stderr);
+    let threads = capture(["threads", "-a"]);
+    assert_eq!(threads.count(|stack| stack.has("kthreadd_[k]") || stack.has("refund")), 2);
 }

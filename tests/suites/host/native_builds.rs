@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
+use profiler_tests::waits::check_convoy;
 use profiler_tests::{
     Cgroup, Live, Run, Stack, capture, check_go_switches, check_no_tables, record_command, wait_until, workload,
 };
@@ -179,4 +180,12 @@ fn samples_that_come_before_their_table_are_finished_later() {
     let is_whole =
         |stack: &Stack| stack.passes(&["_start", "main", "large_frame", "varying_frame", "compare", "bottom"]);
     profile.assert_among(|stack| stack.has("bottom"), 0.99, is_whole);
+}
+
+#[test]
+fn convoys_on_the_locks_of_musl_and_rust() {
+    let (_folder, app) = build("musl-gcc -O1 -static $WORKLOADS/locks.c -o app");
+    let functions = ["slow_holder", "quick_waiter", "bystander", "take_work"];
+    check_convoy(Command::new(app).args(["convoy", "50"]), functions);
+    check_convoy(&mut Command::new(env!("CARGO_BIN_EXE_convoy")), functions);
 }

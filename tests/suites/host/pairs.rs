@@ -5,6 +5,16 @@ use profiler_tests::{Cgroup, Gated, workload};
 
 #[test]
 fn adding_a_source_or_a_flag_changes_nothing_that_another_counts() {
+    check(&[&FLAGS.concat()]);
+}
+
+#[test]
+#[ignore = "it takes minutes; `cargo xtask test --wide` runs it"]
+fn that_holds_with_each_flag_by_itself() {
+    check(&FLAGS);
+}
+
+fn check(sets_of_flags: &[&[&str]]) {
     let cgroup = Cgroup::new("pairs");
     let mut every_source = Gated::start(&mut cgroup.command(workload("every_source")));
     // `mem` takes a PMU, so the suite test_pmu pairs it.
@@ -13,7 +23,7 @@ fn adding_a_source_or_a_flag_changes_nothing_that_another_counts() {
     let pairs = (0..all.len()).flat_map(|first| (first..all.len()).map(move |second| (first, second)));
     // A source that is paired with itself is alone.
     let pairs: Vec<[&str; 2]> = pairs.map(|(first, second)| [all[first], all[second]]).collect();
-    for flags in FLAGS {
+    for flags in sets_of_flags {
         let alone: Vec<_> = all.iter().map(|&source| Observer::start(&cgroup, &[source], &[])).collect();
         let together: Vec<_> = pairs.iter().map(|pair| Observer::start(&cgroup, pair, flags)).collect();
         run_rounds(&mut every_source);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::process::{Command, Stdio};
 
+use profiler_tests::waits::within;
 use profiler_tests::{Cgroup, Guard, Run, Stack, capture, free_port, record_command, wait_for_port, wait_until};
 use tempfile::TempDir;
 
@@ -106,6 +107,19 @@ fn postgresql() {
     let mut load = Guard::spawn(site.sh(&format!("{pgbench} -n -S -T 120 -P 1 2>&1")).stdout(Stdio::piped()));
     while !load.read_line().starts_with("progress") {}
     site.check_against_perf("/postgres)");
+    drop(load);
+
+    // All clients update the one branch, so they wait for each other's transactions.
+    let mut load = Guard::spawn(site.sh(&format!("{pgbench} -n -c 8 -T 120 -P 1 2>&1")).stdout(Stdio::piped()));
+    while !load.read_line().starts_with("progress") {}
+    let profile = capture(["record", "--wall", "-G", site.cgroup.path(), "--duration", "3"]);
+    let screen = profile.stderr.lines().take(40).collect::<Vec<_>>().join("\n");
+    eprintln!("{screen}");
+    let first_wait = screen.lines().skip_while(|line| !line.contains("~blocked")).nth(1).unwrap();
+    assert!(first_wait.contains("ProcSleep") && screen.contains("~running") && screen.contains("[idle]"), "{screen}");
+    for idle in ["CheckpointerMain", "BackgroundWriterMain", "ApplyLauncherMain", "select"] {
+        assert!(!screen.contains(idle) && profile.sum("wall", within(idle)) > 2_500_000_000, "{idle}\n{screen}");
+    }
 }
 
 #[test]

@@ -85,9 +85,10 @@ fn sleeps_have_their_own_percentiles_and_the_tail_names_its_caller() {
     }
     assert_eq!(of_sleeps("count"), 100);
     assert!(figure(&profile, &cgroup, "syscall", "count") > 100);
-    // The wait at the first gate began before the capture, and the one at the second has not ended.
-    assert_near(figure(&profile, &cgroup, "offcpu", "count"), blocks - 1, 2.0);
-    assert_between(figure(&profile, &cgroup, "offcpu", "p99"), 55_000_000, lengths[98]);
+    // The wait at the first gate began before the capture and counts, and the one at the second has not ended.
+    assert_near(figure(&profile, &cgroup, "offcpu", "count"), blocks, 2.0);
+    assert_eq!(figure(&profile, &cgroup, "offcpu", "open"), 1);
+    assert_between(figure(&profile, &cgroup, "offcpu", "p99"), 55_000_000, lengths[99]);
     let blocked_in_slow = profile.sum("offcpu", |stack| stack.has("slow") && stack.leaf().contains("schedule"));
     assert_between(blocked_in_slow, 150_000_000, slow);
 }

@@ -15,3 +15,4 @@ mod promises;
 mod report;
 mod standalone;
 mod symbol_worker;
+mod waits;

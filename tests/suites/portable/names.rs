@@ -127,5 +127,7 @@ fn kernel_code_that_is_not_listed_gets_no_neighbours_name() {
     profile.assert_share_of_work(0.3, |stack| {
         stack.leaf().starts_with("[unknown]") || stack.leaf().contains("bpf_prog_run")
     });
-    profile.assert_share_of_work(1.0, |stack| !stack.leaf().starts_with("bpf_prog_"));
+    // A listed program is named by its tag. The kernel's own `bpf_prog_destroy` runs when the workload exits.
+    let is_tag = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count() == 16;
+    profile.assert_share_of_work(1.0, |stack| !stack.leaf().strip_prefix("bpf_prog_").is_some_and(is_tag));
 }

@@ -167,8 +167,8 @@ fn each_thread_has_its_own_stack_whoever_holds_the_lock() {
 #[test]
 fn a_forked_worker_has_its_names() {
     for runtime in each("python").chain(each("ruby")) {
-        // On an emulated CPU, the fork and the exit take about 80 samples by themselves.
-        let seconds = if profiler_tests::in_guest() { 10.0 } else { 0.5 };
+        // On an emulated CPU, the fork and the exit take about 80 samples by themselves, and Ruby's touching of its pages 200.
+        let seconds = if profiler_tests::in_guest() { 20.0 } else { 0.5 };
         assert_plays(&runtime, &runtime.record("forked", seconds), &["forked", "split", "Cart.checkout"]);
     }
 }

@@ -7,4 +7,5 @@ mod node;
 mod on_host;
 mod python;
 mod sources;
+mod waits;
 mod woven;

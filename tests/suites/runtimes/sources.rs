@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use profiler_tests::runtimes::{KINDS, debians, each_of_all};
-use profiler_tests::{Cgroup, Gated, Live, Stack};
+use profiler_tests::{Cgroup, Gated, Live, Stack, in_guest};
 
 /// The workloads sleep this often.
 const SLEEPS: u64 = 20;
@@ -17,7 +17,9 @@ fn a_wait_names_the_function_that_blocked() {
         let is_it = |stack: &Stack| runtime.passes(stack, &["block", blocker]) && stack.is_whole_and_named();
         for source in sources.split(',') {
             let waits = profile.count(|stack| stack.value(source) > 0 && is_it(stack));
-            assert!(waits >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
+            // Some sandboxes run no program at the switches of their own tasks, and a wait for the CPU may end at one.
+            let unseen = u64::from(source == "runq" && !in_guest());
+            assert!(waits + unseen >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
         }
         assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
         // The summary shows it too, after the library function that it called.
@@ -53,19 +55,29 @@ impl Drop for LogOnFailure<'_> {
     }
 }
 
-/// The verifier refuses a program past a million steps, and Linux 6.1 counts the most. A program with a runtime's step is
-/// held only by the one that it succeeds, so its steps come from the log.
 #[test]
 fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
+    check_steps(&[&["record", "-v", "--wall", "--latency=lock"]]);
+}
+
+#[test]
+fn that_holds_for_the_other_programs_that_take_stacks() {
+    check_steps(&[
+        &["record", "-v"],
+        &["latency", "-v", "runq,offcpu,syscall", "--stacks"],
+        &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"],
+    ]);
+}
+
+/// The verifier refuses a program past a million steps, and Linux 6.1 counts the most. A program with a runtime's step is
+/// held only by the one that it succeeds, so its steps come from the log.
+fn check_steps(commands: &[&[&str]]) {
     let cgroup = Cgroup::new("steps");
     let _running = KINDS.map(debians).map(|runtime| {
         let words = runtime.words("split", 0.0);
         Gated::start(cgroup.command(&words[0]).args(&words[1..]))
     });
-    let all = ["latency", "-v", "runq,offcpu,syscall", "--stacks"];
-    for args in
-        [&["record", "-v"][..], &all, &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"]]
-    {
+    for &args in commands {
         let live = Live::start([args, &["-G", cgroup.path()]].concat());
         let shown = LogOnFailure(&live);
         for count in 1..=KINDS.len() {

@@ -107,9 +107,8 @@ def unicode = repeat { größe }
 def touch_memory
   File.read('/proc/self/smaps').scan(/^(\h+)-(\h+) rw-p .*?^Rss: +(\d+)/m) do |*range, resident|
     start, finish = range.map(&:hex)
-    # A mapping that is mostly unused is a stack or a reserve, and would take a fault for each page.
-    next if resident.to_i * 1024 < (finish - start) / 4
-
+    # A mapping that is mostly unused would take a fault for each page. If it is a stack, its end is what is in use.
+    start = [start, finish - (4096 * resident.to_i)].max
     pages = Fiddle::Pointer.new(start)
     0.step(finish - start - 1, 4096) { |offset| pages[offset] }
   end

@@ -100,7 +100,18 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
 }
 
 #[test]
-fn receivers_that_refuse_hang_and_vanish_for_a_minute_lose_only_what_is_counted() {
+fn receivers_that_refuse_hang_and_vanish_lose_only_what_is_counted() {
+    check_outage(Duration::ZERO);
+}
+
+#[test]
+#[ignore = "it takes a minute; `cargo xtask test --wide` runs it"]
+fn so_do_those_that_vanish_for_a_minute() {
+    check_outage(Duration::from_secs(60));
+}
+
+/// The outage lasts for `least`, and until both queues have overflowed.
+fn check_outage(least: Duration) {
     let partial = otlp_service::ExportProfilesPartialSuccess { rejected_profiles: 1, error_message: "too old".into() };
     let partial = otlp_service::ExportProfilesServiceResponse { partial_success: Some(partial) }.encode_to_vec();
     let script = |last| {
@@ -118,7 +129,11 @@ fn receivers_that_refuse_hang_and_vanish_for_a_minute_lose_only_what_is_counted(
     // Vanishing in the middle of a push is fine: connections that were accepted are still answered.
     [&pyroscope, &otlp].into_iter().for_each(Receiver::vanish);
     let before = agent.metrics().cpu_ns(None);
-    thread::sleep(Duration::from_secs(60));
+    thread::sleep(least);
+    for export in ["pyroscope", "otlp"] {
+        let labels = [("export", export), ("outcome", "overflowed")];
+        wait_until("its queue has overflowed", || agent.metrics().sum("export_intervals_total", &labels) > 0.0);
+    }
     assert_eq!(agent.get("/healthz").status, 200);
     drop(busy);
     let totals = drained(&agent);
@@ -133,7 +148,6 @@ fn receivers_that_refuse_hang_and_vanish_for_a_minute_lose_only_what_is_counted(
         let (pushes, [sent, sent_samples, _, lost_samples]) = (receiver.take(), account(&agent, export));
         assert!(pushes[1].at - pushes[0].at >= Duration::from_secs(2) && pushes[1].body == pushes[0].body);
         assert_eq!(counted("export_intervals_total", "rejected"), rejected);
-        assert!(counted("export_intervals_total", "overflowed") > 0.0);
         assert!(sent as f64 > counted("export_intervals_total", "sent"), "the queue was not flushed");
         assert_eq!(pushes.iter().filter(|push| push.accepted).count() as u64, sent);
         assert_eq!((sent_samples + lost_samples) as f64, totals.sum("samples_total", &[("fate", "kept")]));

@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use profiler_tests::runtimes::{KINDS, Runtime, debians, each, each_of_all, installed};
-use profiler_tests::{Cgroup, Gated, Guard, Live, Run, Stack, capture, profiler, record_command, wait_until, workload};
+use profiler_tests::{Cgroup, Gated, Guard, Live, Run, Stack, profiler, record_command, wait_until, workload};
 
 #[test]
 fn python_can_be_built_into_another_program() {
@@ -121,7 +121,7 @@ fn each_runtime_can_be_turned_off() {
     let cgroup = Cgroup::new("chosen");
     let _running = KINDS.map(debians).map(|runtime| {
         let words = runtime.words("split", 600.0);
-        Guard::spawn(cgroup.command(&words[0]).args(&words[1..]).stdin(std::process::Stdio::null()))
+        Guard::spawn(cgroup.command("nice").args(words).stdin(std::process::Stdio::null()))
     });
     wait_until("the VM is up", || {
         doctor(&["-G", cgroup.path()]).iter().any(|it| it["runtime"] == "java" && it["status"] == "ok")
@@ -134,7 +134,11 @@ fn each_runtime_can_be_turned_off() {
         ("Node", &["node"]),
         ("none", &[]),
     ] {
-        let profile = capture(["record", "-F", "999", "--duration", "500ms", "--runtimes", list, "-G", cgroup.path()]);
+        let live = Live::start(["record", "-F", "999", "--runtimes", list, "-G", cgroup.path()]);
+        // Beside five busy processes they can take longer than the profiler waits for them.
+        live.wait_for_tables();
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        let profile = live.stop();
         let has = |kind: &&str| profile.stacks().any(|stack| stack.with_kinds().any(|(_, own)| own == *kind));
         assert_eq!(Vec::from_iter(KINDS.into_iter().filter(has)), kinds);
     }

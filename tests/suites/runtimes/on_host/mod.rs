@@ -1,6 +1,7 @@
 //! The tests that need more programs than a guest has.
 
 mod builds;
+mod late_tables;
 mod lifetimes;
 mod outputs;
 mod services;

@@ -19,6 +19,8 @@ fn line_with(comment: &str, file: &str) -> usize {
 #[test]
 fn a_frame_has_its_file_and_line() {
     for runtime in each_of_all() {
+        // V8's baseline code has no lines, and on a busy machine it runs for long before the optimised code is ready.
+        let runtime = if runtime.kind == "node" { runtime.with(&["--no-sparkplug"]) } else { runtime };
         let saved = tempfile::NamedTempFile::with_suffix(".pb.gz").unwrap();
         runtime.capture("split", 0.5, &["record", "-F", "999", "-o", saved.path().to_str().unwrap()]);
         let options = ["tool", "pprof", "-top", "-lines", "-cum", "-symbolize=none"];

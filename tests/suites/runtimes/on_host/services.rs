@@ -94,10 +94,13 @@ fn django_under_gunicorn_is_whole_and_agrees_with_py_spy() {
 fn spring_boot_is_whole_from_its_first_request_and_agrees_with_async_profiler() {
     let service = Service::spring();
     let live = record(&service);
-    let _load = service.load();
+    let load = service.load();
     serve_for(&service, "http-nio", 4);
     assert_whole(&live.stop(), "com.shop.Service.cart");
 
+    // The peer samples once in a tick of the kernel's at most, and a small cart takes only a tenth of its request's time.
+    drop(load);
+    let _load = service.load_with("?size=600");
     // The peer changes how the VM compiles, so it comes only now.
     let agent = |options: &str| {
         let (jcmd, library) = (debians("java").program.with_file_name("jcmd"), "/srv/linux-x64/libasyncProfiler.so");
