@@ -64,8 +64,13 @@ pub fn check_deadlock(process: &Gated, functions: [&str; 2]) -> (Profile, Profil
     for function in functions {
         let is_there = |stack: &Stack| within(function)(stack) && !stack.has("[truncated]");
         for key in ["wall", "offcpu", "lock", "syscall:futex"] {
-            eprintln!("{key} in {function}: {} of {duration} ns", profile.sum(key, is_there));
-            assert_near(profile.sum(key, is_there), duration, 1.0);
+            let stackless = profile.sum(key, |stack| stack.has("[no stack]") || stack.has("[unsampled]"));
+            let truncated = profile.sum(key, |stack| stack.has("[truncated]"));
+            let there = profile.sum(key, is_there);
+            eprintln!(
+                "{key} in {function}: {there} of {duration} ns; {stackless} with no stack, {truncated} truncated"
+            );
+            assert_near(there, duration, 1.0);
         }
         let listed: Vec<_> = threads.stacks().filter(is_there).collect();
         assert!(matches!(&listed[..], [only] if only.leaf() == "[blocked]"), "{}", threads.json["stacks"]);

@@ -14,13 +14,14 @@ struct Builder {
     store: Store,
     waiting: VecDeque<Build>,
     note: SyncSender<String>,
+    has_said_ready: bool,
 }
 
 /// Works until the queue is closed. With no `store`, all that is done is to drop each build.
 pub fn run(store: Option<Store>, queue: &Receiver<Build>, note: SyncSender<String>) {
     let Some(mut store) = store else { return queue.iter().for_each(drop) };
     store.prepare();
-    let mut builder = Builder { store, waiting: VecDeque::new(), note };
+    let mut builder = Builder { store, waiting: VecDeque::new(), note, has_said_ready: false };
     loop {
         if builder.waiting.is_empty() {
             match queue.recv_timeout(builder.store.end_idle_worker()) {
@@ -70,7 +71,10 @@ impl Builder {
                     self.build(table);
                 }
             }
-            Some(Build::Wait(_, Until::TablesAreBuilt)) => log::info!("the unwind tables are ready"),
+            Some(Build::Wait(_, Until::TablesAreBuilt)) if !self.has_said_ready => {
+                log::info!("the unwind tables are ready");
+                self.has_said_ready = true;
+            }
             Some(Build::Wait(..)) | None => {}
         }
     }

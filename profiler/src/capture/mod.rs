@@ -8,6 +8,7 @@ mod files;
 mod finish;
 mod interval;
 mod kept;
+mod late_tables;
 mod layout;
 mod meter;
 mod opener;
@@ -38,6 +39,7 @@ use catalog::Catalog;
 use clock::Clock;
 pub use files::{Code, Found};
 pub use interval::{RawInterval, Shown};
+use late_tables::Awaited;
 use layout::Layout;
 use meter::Meter;
 pub use plan::{Attribute, Plan, Tuning, Unwind, Weight};
@@ -45,7 +47,6 @@ use scopes::Scopes;
 pub use scopes::processes_in;
 use sleepers::Sleepers;
 pub use stacks::{StackSamples, Stacks, Walk};
-use sweep::LateTables;
 use throttling::Throttling;
 
 /// The least time between drains when a table is filling up.
@@ -64,7 +65,7 @@ pub struct Capture {
     trackers: Vec<Box<dyn Tracker>>,
     /// There is one if open waits take stacks.
     sleepers: Option<Sleepers>,
-    late_tables: Option<LateTables>,
+    awaited: Awaited,
     interval: RawInterval,
     containers: container::Names,
     throttling: Option<Throttling>,

@@ -9,13 +9,13 @@ use profiler_common::config::filter;
 use profiler_common::tables::Cpu;
 
 use super::catalog::Catalog;
-use super::files::{Job, Until};
+use super::files::Job;
+use super::late_tables::{Awaited, LateTables};
 use super::layout::{self, Layout};
 use super::meter::Meter;
 use super::scopes::Scopes;
 use super::settings::{self, Load};
 use super::sleepers::Sleepers;
-use super::sweep::LateTables;
 use super::throttling::Throttling;
 use super::{Capture, Clock, Plan, RawInterval, Weight};
 use crate::bpf::{self, Kernel, word};
@@ -96,7 +96,7 @@ impl Capture {
     pub fn start(plan: Plan) -> Result<Self> {
         let began = Instant::now();
         let mut capture = Self::prepare(plan)?;
-        if capture.late_tables.is_some() {
+        if capture.awaited.at_start.is_some() {
             let note = "sampling began before all unwind tables were ready, so early stacks may be truncated";
             capture.interval.profile.note(note.into());
         }
@@ -108,13 +108,8 @@ impl Capture {
         capture.meter.enable()?;
         capture.kernel.set_running(true);
         if capture.kernel.wants("sweep") {
-            // This opens the waits that are under way, so their time counts from here.
             capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
-            capture.count_open_waits()?;
-            // A futex wait that began after the stacks above were walked is known for a lock's only now that it has been walked too.
-            if capture.sleepers.is_some() {
-                capture.count_open_waits()?;
-            }
+            capture.open_waits()?;
         }
         log::info!("capturing after {:.1?}", began.elapsed());
         Ok(capture)
@@ -175,8 +170,7 @@ impl Capture {
         let meter = Meter::new(counters, &online, &layout, &kernel)?;
         let mut interval = RawInterval::new(&layout, &meter.counters.counters, &plan);
         interval.profile.notes.clone_from(&notes);
-        let tables = catalog.files.as_ref().map(|files| files.after_jobs(Until::TablesAreBuilt));
-        let late_tables = tables.filter(|tables| !tables.wait(TABLES_WAIT)).map(LateTables::new);
+        let awaited = Awaited::new(catalog.files.as_ref().and_then(|files| LateTables::after(files, TABLES_WAIT)));
         let throttling = layout.times_run_queue().then(|| Throttling::new(&scopes.hierarchy, &cgroups));
         let clock = Clock::start(&plan, &config);
         let unscaled_enabled_ns = vec![0; meter.counters.counters.len()];
@@ -190,7 +184,7 @@ impl Capture {
             catalog,
             trackers,
             sleepers,
-            late_tables,
+            awaited,
             interval,
             containers,
             throttling,

@@ -10,7 +10,7 @@ use profiler_common::records::stack;
 use profiler_common::tables::{Row, RowKey, Sums, kind};
 use profiler_common::threads::{Report, part, state, sweep};
 
-use super::files::{Pending, Until};
+use super::files::Until;
 use super::interval::Drain;
 use super::sleepers::{Answer, Wanted};
 use super::{Capture, RawInterval};
@@ -29,25 +29,6 @@ const MOST_WALKS: u64 = 3;
 const MOST_LISTS: usize = 50;
 const INTERRUPTS: usize = 8;
 
-/// The unwind tables of what ran at the start, if the capture has begun without them. A sleeping thread is walked only a few times, so
-/// its first walk waits for them. Its time is kept meanwhile, and goes to the stack that is then found.
-pub struct LateTables {
-    built: Pending,
-    give_up: Instant,
-}
-
-impl LateTables {
-    const LONGEST: Duration = Duration::from_secs(120);
-
-    pub fn new(built: Pending) -> Self {
-        Self { built, give_up: Instant::now() + Self::LONGEST }
-    }
-
-    fn are_awaited(&self) -> bool {
-        Instant::now() < self.give_up && !self.built.wait(Duration::ZERO)
-    }
-}
-
 /// What a sweep has found.
 #[derive(Default)]
 pub struct Swept {
@@ -62,7 +43,6 @@ impl Capture {
         let mut reports = Vec::new();
         self.kernel.sweep(mode, |report| reports.push(report))?;
         self.receive();
-        self.late_tables.take_if(|tables| mode == sweep::LAST || !tables.are_awaited());
         let mut wanted = Vec::new();
         for (index, report) in reports.iter().enumerate() {
             let is_charged = mode == sweep::LIST || parts(report).any(|it| it.kind == part::OPEN && it.ns > 0);
@@ -71,9 +51,31 @@ impl Capture {
                 wanted.push(Wanted { index, pid: report.key.pid, tid: report.tid as u32, sleeper: report.sleeper });
             }
         }
-        let sleepers = self.sleepers.as_mut().filter(|_| !wanted.is_empty() && self.late_tables.is_none());
+        let is_repeat = |thread: &Wanted| reports[thread.index].walks > 0;
+        if mode != sweep::LAST && !self.awaited.allows_walks() {
+            wanted.clear();
+        } else if matches!(mode, sweep::COUNT | sweep::CUT)
+            && wanted.iter().any(is_repeat)
+            && self.catalog.files.as_ref().is_some_and(|files| !self.awaited.allows_repeats(files))
+        {
+            wanted.retain(|thread| !is_repeat(thread));
+        }
+        let sleepers = self.sleepers.as_mut().filter(|_| !wanted.is_empty());
         let answers = sleepers.map(|sleepers| sleepers.walk(wanted));
         Ok(Swept { reports, answers })
+    }
+
+    /// Opens the waits that are under way as the capture begins, so that their time counts from here.
+    pub(super) fn open_waits(&mut self) -> Result<()> {
+        self.count_open_waits()?;
+        if self.sleepers.is_some() {
+            // That sweep walks no young wait. But one that began just before the capture has taken no stack, and may end before the next sweep.
+            let mut swept = self.sweep(sweep::LIST)?;
+            self.await_stacks(&mut swept, BRIEFLY);
+            // A futex wait is known for a lock's only once it has been walked.
+            self.count_open_waits()?;
+        }
+        Ok(())
     }
 
     /// Counts the open waits that have their stacks, and waits briefly for the others to get theirs.
@@ -142,9 +144,9 @@ impl Capture {
     /// A row for each thread of the target, with its time in its present state. The plan's one source must be that for threads.
     /// `say` tells the user of a long wait.
     pub fn threads(mut self, say: impl Fn(&str)) -> Result<RawInterval> {
-        if let Some(tables) = self.late_tables.take() {
+        if let Some(tables) = self.awaited.at_start.take() {
             say("waiting for the unwind tables of the target's programs, for two minutes at most");
-            if !tables.built.wait(LateTables::LONGEST) {
+            if !tables.wait() {
                 self.interval.profile.note("not all unwind tables were ready, so stacks may be truncated".into());
             }
         }

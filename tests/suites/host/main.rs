@@ -9,6 +9,7 @@ mod like_perf;
 mod limits;
 mod names;
 mod native_builds;
+mod open_waits;
 mod page;
 mod pairs;
 mod pprof;

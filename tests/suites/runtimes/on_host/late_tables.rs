@@ -6,20 +6,30 @@ use std::time::Duration;
 
 use profiler_tests::runtimes::debians;
 use profiler_tests::waits::{threads_of, within};
-use profiler_tests::{Live, Run, Stack, assert_near, wait_until};
+use profiler_tests::{Agent, Cgroup, Live, Run, Stack, assert_near, wait_until};
 
-/// Stops the child that builds the tables of the next profiler that this process starts. It goes on some seconds after a capture
-/// would have stopped waiting for it.
-fn hold_up_tables() {
+/// The id of the child that builds tables for a profiler that this process has started, while there is one.
+fn builder() -> Option<String> {
     let children = |parents: &str, name| Run::of(Command::new("pgrep").args(["-d,", "-P", parents, name])).stdout;
-    let mut builder = String::new();
+    let id = children(children(&std::process::id().to_string(), "profiler").trim(), "profiler-unwind");
+    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+}
+
+/// Stops that child for so long, as soon as there is one.
+fn hold_up_tables(seconds: u64) {
+    let mut id = None;
     wait_until("the child has started", || {
-        builder = children(children(&std::process::id().to_string(), "profiler").trim(), "profiler-unwind");
-        !builder.trim().is_empty()
+        id = builder();
+        id.is_some()
     });
-    Run::ok(Command::new("kill").args(["-STOP", builder.trim()]));
-    thread::sleep(Duration::from_secs(16));
-    Run::ok(Command::new("kill").args(["-CONT", builder.trim()]));
+    Run::ok(Command::new("kill").arg("-STOP").args(&id));
+    thread::sleep(Duration::from_secs(seconds));
+    Run::ok(Command::new("kill").arg("-CONT").args(&id));
+}
+
+/// It goes on some seconds after a capture would have stopped waiting for it.
+fn hold_up_first_tables() {
+    hold_up_tables(16);
 }
 
 fn is_at_gate(stack: &Stack) -> bool {
@@ -31,7 +41,7 @@ fn is_at_gate(stack: &Stack) -> bool {
 fn a_capture_gives_it_all_of_its_time() {
     let process = debians("node").start("split", 0.0);
     let live = thread::scope(|scope| {
-        scope.spawn(hold_up_tables);
+        scope.spawn(hold_up_first_tables);
         Live::start(["record", "--wall", "-p", &process.pid()])
     });
     live.wait_for_tables();
@@ -45,9 +55,20 @@ fn a_capture_gives_it_all_of_its_time() {
 fn threads_waits_for_them() {
     let process = debians("node").start("split", 0.0);
     let threads = thread::scope(|scope| {
-        scope.spawn(hold_up_tables);
+        scope.spawn(hold_up_first_tables);
         threads_of(&process)
     });
     assert!(threads.stderr.contains("waiting for the unwind tables"), "{}", threads.stderr);
     assert_eq!(threads.count(is_at_gate), 1, "{}", threads.json["stacks"]);
+}
+
+#[test]
+#[ignore = "it waits for a quarter of a minute; `cargo xtask test --wide` runs it"]
+fn so_does_an_agent_for_a_process_that_comes_later() {
+    let (cgroup, process) = (Cgroup::new("late-tables"), debians("node").start("split", 0.0));
+    let agent = Agent::on(&cgroup, &["--wall", "--interval=1s"]);
+    wait_until("the first child has ended", || builder().is_none());
+    cgroup.add(process.0.id());
+    hold_up_tables(10);
+    wait_until("the thread has its whole stack", || agent.profile("seconds=1").sum("wall", is_at_gate) > 0);
 }
