@@ -1,6 +1,7 @@
 //! One drain: from the kernel's tables, the ring and the counters into the interval.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -170,7 +171,7 @@ impl Capture {
             profile.samples.seen += lost;
             *profile.samples.dropped.entry(Samples::TOO_MANY_SPANS.into()).or_default() += lost;
         }
-        let of_files = self.catalog.files.iter().flat_map(|files| files.notes.try_iter());
+        let of_files = self.catalog.files.iter().flat_map(|files| &files.notes).flat_map(Receiver::try_iter);
         let of_files = of_files.chain(self.sleepers.iter().flat_map(|sleepers| sleepers.notes.try_iter()));
         let of_sources = self.trackers.iter_mut().flat_map(|tracker| tracker.take_notes(last));
         for note in of_sources.chain(of_files).chain(self.meter.counters.notes.drain(..)) {

@@ -88,7 +88,8 @@ pub struct Files {
     jobs: SyncSender<Job>,
     /// That of the last job, if it was one.
     batch: RefCell<Weak<Mutex<Option<Vec<Unfinished>>>>>,
-    pub notes: Receiver<String>,
+    /// The last interval takes them along.
+    pub notes: Option<Receiver<String>>,
     pub vdso: Arc<Code>,
 }
 
@@ -102,7 +103,7 @@ impl Files {
         let own_vdso = vdso.clone();
         spawn("unwind-tables", move || builder::run(store, &build_queue, note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
-        Ok(Self { jobs, batch: RefCell::default(), notes, vdso })
+        Ok(Self { jobs, batch: RefCell::default(), notes: Some(notes), vdso })
     }
 
     /// Gives false if too many jobs are waiting.

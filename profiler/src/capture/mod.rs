@@ -165,7 +165,9 @@ impl Capture {
 
     /// Disables the events and drains for the last time.
     pub fn stop(&mut self) -> Result<()> {
-        self.collect(Some(mode::LAST))
+        self.collect(Some(mode::LAST))?;
+        self.interval.late_notes = self.catalog.files.as_mut().and_then(|files| files.notes.take());
+        Ok(())
     }
 
     /// Samples at the planned rate divided by `divisor`. Totals stay right: a sample carries all counts since the last.

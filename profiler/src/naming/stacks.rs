@@ -112,8 +112,10 @@ fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut imp
 
 /// The whole profile of `interval`.
 pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
-    let RawInterval { mut profile, rows, mut stacks, process_names, stack_ends, files_opened, .. } = interval;
+    let RawInterval { mut profile, rows, mut stacks, process_names, stack_ends, files_opened, late_notes, .. } =
+        interval;
     files_opened.map(|files| files.wait(if stacks.has_unfinished() { TABLES_WAIT } else { OPEN_WAIT }));
+    late_notes.iter().flat_map(|notes| notes.try_iter()).for_each(|note| profile.note(note));
     stacks.take_finished();
     let named = name_frames(&stacks, symbolizer, &mut profile);
     // The name under which a process had most samples is entered last, and stays.

@@ -4,6 +4,7 @@ mod drain;
 mod running;
 
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 
 use foldhash::HashMap;
 use profiler_common::config::NO_STACKS;
@@ -58,6 +59,8 @@ pub struct RawInterval {
     pub stack_ends: Vec<StackEnds>,
     /// Done once the files that its stacks met are open, and all unfinished walks are finished.
     pub files_opened: Option<Pending>,
+    /// In a capture's last interval, the notes that this work still gives. Otherwise the next drain takes them.
+    pub late_notes: Option<Receiver<String>>,
     row_bytes: usize,
     path_bytes: usize,
     /// By source: the column of its weight.
@@ -105,6 +108,7 @@ impl RawInterval {
             process_names: HashMap::default(),
             stack_ends: layout.stack_ends(),
             files_opened: None,
+            late_notes: None,
             row_bytes: 0,
             path_bytes: 0,
             weight_columns,

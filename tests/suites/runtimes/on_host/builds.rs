@@ -80,7 +80,8 @@ fn an_unknown_version_has_native_stacks_and_a_note() {
         ("HotSpot 25.", vec![java, "-Xshare:off", "-cp", folder.path().to_str().unwrap(), "Nap"]),
         ("Ruby 2.7", vec![ruby.to_str().unwrap(), "-e", "5_000_000.times {}"]),
         ("PHP 8.0", vec![php.to_str().unwrap(), "-r", "for ($turn = 0; $turn < 50000000; $turn++);"]),
-        ("Node.js with V8 9.4", vec![node.to_str().unwrap(), "-e", "for (let turn = 0; turn < 5e8; turn++);"]),
+        // This one has ended long before its library has been read.
+        ("Node.js with V8 9.4", vec![node.to_str().unwrap(), "-e", "0"]),
     ];
     for (version, command) in commands {
         let profile = record_command(&command);
