@@ -2,6 +2,7 @@
 // locks deadlock IDLE: two threads have deadlocked by the first gate, one spins, and IDLE more wait for work.
 // locks convoy ROUNDS: one thread holds a mutex for long, four hold it briefly, and one sleeps as long without it. One more is
 // given work through a condition variable, and its parent waits for it to end.
+// locks held MS: a thread waits for a mutex from before the first gate, until MS after it.
 // locks kernel ROUNDS: one thread holds the kernel's lock on the address space for long, and another waits for that.
 #include "common.h"
 #include <pthread.h>
@@ -35,6 +36,13 @@ THREAD(refund)
 	pthread_mutex_lock(&ledger);
 	pthread_barrier_wait(&both);
 	pthread_mutex_lock(&stock);
+	return NULL;
+}
+
+THREAD(latecomer)
+{
+	pthread_mutex_lock(&stock);
+	is_over = 1;
 	return NULL;
 }
 
@@ -118,6 +126,18 @@ int main(int argc, char **argv)
 		start(spinner, "spinner");
 		usleep(300000);
 		GATE("ready");
+		return 0;
+	}
+	if (strcmp(argv[1], "held") == 0) {
+		pthread_mutex_lock(&stock);
+		start(latecomer, "latecomer");
+		usleep(300000);
+		GATE("ready");
+		usleep(1000 * count);
+		pthread_mutex_unlock(&stock);
+		while (!is_over)
+			usleep(1000);
+		GATE("%d", count);
 		return 0;
 	}
 	int is_convoy = strcmp(argv[1], "convoy") == 0;

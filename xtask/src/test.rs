@@ -49,8 +49,8 @@ const CGROUP_TESTS: [&str; 8] =
 const RUNTIME_TESTS: [&str; 2] = ["true_order", "verifier"];
 
 /// What the names of the tests that depend on the CPU's registers, instructions or system call numbers contain.
-const CPU_TESTS: [&str; 7] =
-    ["functions::", "promises::", "latency::", "frame", "vdso", "names::kernel_code", "convoy"];
+const CPU_TESTS: [&str; 8] =
+    ["functions::", "promises::", "latency::", "frame", "vdso", "names::kernel_code", "convoy", "wait_for_a_lock"];
 
 /// Tests of portable that are slow on an emulated CPU, and whose subject is not the kernel. A guest runs them only with --wide.
 const SLOW_TESTS: [&str; 3] = ["a_perf_map_that_is_a_trap", "sleeps_for_longer_fails_the_gate", "idle_threads_fold"];

@@ -181,6 +181,38 @@ pub fn futex_entered(context: BtfTracePointContext) -> i32 {
     0
 }
 
+/// Whether a sweep has met the futex wait of a thread that is not followed yet. A wait for a lock of the kernel's leaves a time here too.
+#[inline(always)]
+fn is_met(wait: &Wait) -> bool {
+    wait.joined_ns != 0 && wait.kind != kind::KERNEL
+}
+
+/// How long a wait had lasted when a sweep first met it.
+#[inline(always)]
+fn age_when_met(wait: &Wait) -> u64 {
+    wait.joined_ns.saturating_sub(wait.span.began_ns)
+}
+
+/// Opens a wait of the current task that a sweep has met, and that is ending before the next could open it. Its release has passed
+/// unseen, so it joins no lock: the next release there is not to blame for it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn open_unwalked_wait(wait: *mut Wait) -> u64 {
+    // SAFETY: it is part of a map value, or null.
+    let Some(wait) = (unsafe { wait.as_mut() }) else { return 0 };
+    let task = Task::current();
+    if futex::call(task.user_registers()).waits() && sys::swap(&mut wait.is_followed, 1) == 0 {
+        let hint = futex::hint(&mut wait.java);
+        identify(wait, task, hint);
+        if wait.kind != kind::OTHER {
+            let age_ns = age_when_met(wait);
+            wait.lock_made_ns = 0;
+            spans::open(&mut wait.span, wait.joined_ns, age_ns);
+        }
+    }
+    0
+}
+
 #[btf_tracepoint(function = "sys_exit")]
 pub fn futex_left(context: BtfTracePointContext) -> i32 {
     const EAGAIN: i64 = 11;
@@ -188,7 +220,11 @@ pub fn futex_left(context: BtfTracePointContext) -> i32 {
     maps::run(context.as_ptr(), Cost::Lock, || {
         let task = Task::current();
         is_in_futex(task.user_registers()).then_some(())?;
-        let wait = &mut THREADS.at(task.0.address()).filter(|thread| spans::is_open(&thread.lock.span))?.lock;
+        let wait = &mut THREADS.at(task.0.address())?.lock;
+        if wait.is_followed == 0 && is_met(wait) {
+            open_unwalked_wait(wait);
+        }
+        spans::is_open(&wait.span).then_some(())?;
         // With the first error the lock had changed before the thread could sleep. What times out is far more often a condition.
         let error = -sys::argument::<i64>(context.as_ptr(), 1);
         if error == EAGAIN || error == ETIMEDOUT && wait.kind == kind::FUTEX_UP_TO_3 || is_counter(wait) {
@@ -284,18 +320,16 @@ pub fn discover(task: Task, thread: &mut Thread, visit: &mut Visit) {
             cancel(wait);
         }
     } else if wait.is_followed == 0 && arch::is_in_syscall(registers) && futex::call(registers).waits() {
-        // Its time counts from the first sweep that met it, however long the walk takes. A wait for a lock of the kernel's may
-        // have left a time here.
-        if wait.joined_ns == 0 || wait.kind == kind::KERNEL {
-            wait.kind = kind::OTHER;
+        // Its time counts from the first sweep that met it, however long the walk takes.
+        if !is_met(wait) {
+            (wait.kind, wait.span.began_ns) = (kind::OTHER, visit.now.saturating_sub(visit.report.state_ns));
             wait.joined_ns = visit.now;
         }
         if thread.sleep.walks == 0 {
             visit.report.wants_walk = 1;
         } else if sys::swap(&mut wait.is_followed, 1) == 0 {
             identify(wait, task, thread.sleep.futex_hint);
-            let age_ns = visit.report.state_ns.saturating_sub(visit.now - wait.joined_ns);
-            begin_lock_wait(wait, visit.report.key.cgroup, sys::load(&wait.joined_ns), age_ns);
+            begin_lock_wait(wait, visit.report.key.cgroup, sys::load(&wait.joined_ns), age_when_met(wait));
         }
     }
 }

@@ -127,7 +127,8 @@ impl Capture {
                     *(if known.key.kind == kind::STACK { &mut lacks_tables } else { &mut is_missed }) = true;
                 }
             }
-            if !(lacks_tables || is_missed && catches) || Instant::now() > deadline {
+            // The first walks come only when the walker has been loaded, and a thread may have woken and gone back to sleep by then.
+            if !(lacks_tables || is_missed && (catches || round == 0)) || Instant::now() > deadline {
                 break;
             }
             if let Some(files) = self.catalog.files.as_ref().filter(|_| lacks_tables) {

@@ -193,6 +193,28 @@ fn a_convoy_is_blamed_on_its_slow_holder() {
     check_convoy(&mut locks("convoy", "50"), ["slow_holder", "quick_waiter", "bystander", "take_work"]);
 }
 
+/// One sweep meets the wait and has it walked. Only the next would know it for a lock's.
+#[test]
+fn a_wait_for_a_lock_that_only_one_sweep_meets_is_counted() {
+    let (cgroup, mut process) = (Cgroup::new("held"), Gated::start(&mut locks("held", "200")));
+    let live = Live::start(["latency", "lock", "-v", "-G", cgroup.path()]);
+    let next_drain = || {
+        let drains = || live.stderr().matches("drained ").count();
+        let before = drains();
+        wait_until("the next drain", || drains() > before);
+    };
+    next_drain();
+    cgroup.add(process.0.id());
+    next_drain();
+    process.work();
+    let profile = live.stop();
+    let waited = profile.sum("lock", |stack| stack.comm == "latecomer");
+    assert!(waited >= 200_000_000, "{}", profile.stderr);
+    assert_near(profile.sum("lock-holder", |_| true), waited, 2.0);
+    let lock = &profile.cgroup(cgroup.path())["histograms"]["lock"];
+    assert!(lock["max"].as_u64() > Some(waited + 200_000_000), "{lock}");
+}
+
 #[test]
 fn a_lock_of_the_kernel_has_its_waiter_and_its_holder() {
     let (profile, _) = capture_work(&mut locks("kernel", if in_guest() { "10" } else { "100" }), &["latency", "lock"]);
