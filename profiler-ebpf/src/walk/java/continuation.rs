@@ -110,8 +110,9 @@ pub extern "C" fn take_next_chunk(scratch: *mut Scratch, workspace: *mut Workspa
         }
         match enter_chunk(&mut scratch.registers, workspace) {
             Some(true) => return AGAIN,
-            Some(false) => {}
-            None => break,
+            Some(false) if workspace.states.java.chunk.next != 0 => {}
+            // A list never ends in an empty chunk. This is what is left of one that ZGC has moved, before it has mended the reference.
+            Some(false) | None => break,
         }
     }
     INVALID
