@@ -17,8 +17,8 @@ fn a_wait_names_the_function_that_blocked() {
         let is_it = |stack: &Stack| runtime.passes(stack, &["block", blocker]) && stack.is_whole_and_named();
         for source in sources.split(',') {
             let waits = profile.count(|stack| stack.value(source) > 0 && is_it(stack));
-            // Some sandboxes run no program at the switches of their own tasks, and a wait for the CPU may end at one.
-            let unseen = u64::from(source == "runq" && !in_guest());
+            // Some sandboxes hide a few wake-ups and switches in a thousand from every eBPF program. The guests check all waits.
+            let unseen = u64::from(source != "syscall" && !in_guest());
             assert!(waits + unseen >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
         }
         assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
