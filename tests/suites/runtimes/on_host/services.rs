@@ -139,13 +139,13 @@ fn is_method(frame: &str) -> bool {
 
 #[test]
 fn express_is_whole_and_agrees_with_cpu_prof() {
-    let record_for = |service: &Service, seconds| {
+    let record_for = |service: &Service, query, seconds| {
         wait_for_port(service.port);
-        let (live, _load) = (record(service), service.load());
+        let (live, _load) = (record(service), service.load_with(query));
         serve_for(service, "node site", seconds);
         live.stop()
     };
-    let profile = record_for(&Service::express(), 4);
+    let profile = record_for(&Service::express(), "", 4);
     assert!(profile.count(|stack| stack.has("cart (shop/site.js)")) > 200);
     // Between two requests the thread runs no JavaScript.
     let is_in_script =
@@ -154,7 +154,9 @@ fn express_is_whole_and_agrees_with_cpu_prof() {
 
     // The peer gives the time of an inlined function to its caller.
     let service = Service::express_with("--no-turbo-inlining --cpu-prof --cpu-prof-dir=/out --cpu-prof-name=peer");
-    let (profile, saved) = (record_for(&service, 6), service.folder.path().join("peer"));
+    // Its sampling thread often waits for a CPU until the client sleeps, which is as a request begins. With short requests
+    // that favours the first function of the page.
+    let (profile, saved) = (record_for(&service, "?drafts=200", 4), service.folder.path().join("peer"));
     http_get(service.port, "/end", "");
     let read = || serde_json::from_slice(&fs::read(&saved).ok()?).ok();
     wait_until("Node.js has written its profile", || read().is_some());

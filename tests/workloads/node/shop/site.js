@@ -1,4 +1,5 @@
 // An Express site with one page, which sorts some items and makes a table of them. Its argument is the port.
+// `?drafts=N` makes a request longer, by making the page N more times.
 
 const express = require("express");
 
@@ -8,8 +9,10 @@ function priceOf(number) {
   return price / 100;
 }
 
+// `--cpu-prof` loses the function that calls a built-in with no frame, such as the one that adds two strings.
+// So strings are joined here and below.
 function item(_, number) {
-  return { name: `item ${number}`, shelf: number % 7, price: priceOf(number) };
+  return { name: ["item", number].join(" "), shelf: number % 7, price: priceOf(number) };
 }
 
 function byPrice(left, right) {
@@ -28,7 +31,6 @@ function money(price) {
   return price.toFixed(2);
 }
 
-// `--cpu-prof` loses the function that calls a built-in with no frame, such as the one that adds two strings.
 function row({ name, price }) {
   return ["<tr>", escaped(name), money(price)].join("<td>");
 }
@@ -52,10 +54,11 @@ function stock() {
 function page() {
   const items = stock();
   const table = items.map(row).join("\n");
-  return `<table>${table}</table><p>${JSON.stringify(byShelf(items))} ${checksum(table)}`;
+  return ["<table>", table, "</table><p>", JSON.stringify(byShelf(items)), " ", checksum(table)].join("");
 }
 
-function cart(_request, response) {
+function cart(request, response) {
+  for (let drafts = Number(request.query.drafts ?? 0); drafts > 0; drafts--) page();
   response.send(page());
 }
 
