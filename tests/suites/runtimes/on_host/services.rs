@@ -203,6 +203,11 @@ fn compare_large(profile: &Profile, folded: &str, within: &str, common: impl Fn(
 fn rails_under_puma_is_whole_and_agrees_with_stackprof() {
     let service = Service::rails();
     let _load = service.load();
+    // At first the collector may run anywhere, which it does not while the peer samples.
+    let live = record(&service);
+    serve_for(&service, "puma srv tp", 2);
+    assert_whole(&live.stop(), "CartsController#show (shop/site.ru)");
+
     let live = record(&service);
     let folded = http_get(service.port, "/peer?seconds=8", "").text();
     let profile = live.stop();

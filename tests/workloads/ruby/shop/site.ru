@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
-# A Rails site with one page, which sorts some items and fills in a template. `/peer` has stackprof sample the site for some
-# seconds, and answers with the stacks.
+# A Rails site with one page, which writes some items as JSON and others into a template. The two parts take about as long.
+# `/peer` has stackprof sample the site for some seconds, and answers with the stacks.
 
 require 'action_controller/railtie'
 require 'action_view/railtie'
@@ -25,14 +25,20 @@ Shop.initialize!
 # Its pages.
 class CartsController < ActionController::Base
   prepend_view_path __dir__
+  # stackprof gives the collector's time to no method. So while it runs, garbage is collected only between pages.
+  before_action { GC.start(full_mark: false) if StackProf.running? && rand(10).zero? }
 
   def show
-    items = (0...60).map { |n| { name: "item #{n}", shelf: n % 7, price: n * 7919 % 10_007 / 100.0 } }
-    render '/cart', locals: { items: items.select { |item| item[:shelf] < 5 }.sort_by { |item| item[:price] } }
+    # Pages that all take as long would keep in step with a peer that samples at each tick.
+    stock = (0...rand(100..280)).map { |n| { name: "item #{n}", shelf: n % 7, price: n * 7919 % 10_007 / 100.0 } }
+    items = stock.first(60).select { |item| item[:shelf] < 5 }.sort_by { |item| item[:price] }
+    render '/cart', locals: { items:, stock: stock.to_json }
   end
 
   def peer
+    GC.disable
     found = StackProf.run(mode: :cpu, interval: 1000, raw: true) { sleep params[:seconds].to_f }
+    GC.enable
     render plain: folded(found[:raw], found[:frames])
   end
 
