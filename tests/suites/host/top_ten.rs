@@ -17,7 +17,9 @@ fn the_top_ten_leaves_of_redis_agree_with_perf() {
             .stdout(Stdio::null()),
     );
     wait_for_port(port);
-    let load = ["-p", &number, "-P", "16", "-r", "10000", "-t", "set", "-n", "1000000000", "-q"];
+    // At each context switch the two tools' timers start one after the other, so the first sees the second start.
+    // Long pipelines make switches rare, and the function that starts the timers is not compared.
+    let load = ["-p", &number, "-P", "256", "-r", "10000", "-t", "set", "-n", "1000000000", "-q"];
     let _load = Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null()));
 
     let ours = ["record", "-F", "1999", "-e", "{cpu-clock,page-faults,context-switches}:S", "-G", cgroup.path(), "--"];
@@ -36,7 +38,7 @@ fn the_top_ten_leaves_of_redis_agree_with_perf() {
                 1.0;
         }
     }
-    let mut top: Vec<_> = counts.into_iter().collect();
+    let mut top: Vec<_> = counts.into_iter().filter(|(name, _)| !name.starts_with("finish_task_switch")).collect();
     top.sort_by(|a, b| b.1.total_cmp(&a.1));
     let (theirs, ours) = (script.lines().count() as f64, profile.json["samples"]["kept"].as_f64().unwrap());
     assert!(top.len() >= 10 && theirs >= 1000.0, "perf gave too little to compare: {top:?}");
