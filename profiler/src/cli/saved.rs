@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::{Timestamp, ZonedDateTime, civil};
 
 use crate::formats::load;
-use crate::profile::{Profile, is_within, time_covered};
+use crate::profile::{OpenAtEnd, Profile, is_within, time_covered};
 
 /// The endings of the files that a directory stands for.
 const ENDINGS: &[&str] = &[".pb.gz", ".pprof", ".folded"];
@@ -63,7 +63,7 @@ fn time(text: &str, now: &ZonedDateTime) -> Option<u64> {
 /// The sum of the profiles at `paths`, each a file or a directory of them, that began within `window`.
 pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
     let mut sum: Option<Profile> = None;
-    let mut spans = Vec::new();
+    let (mut spans, mut open) = (Vec::new(), OpenAtEnd::default());
     for given in paths {
         for path in files(given)? {
             if window.is_set() && path.is_file() && load::start_ns(&path).is_some_and(|start| !window.holds(start)) {
@@ -83,6 +83,7 @@ pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
                 continue;
             }
             spans.push((profile.start_ns, profile.duration_ns));
+            open.add(&profile);
             match &mut sum {
                 Some(sum) => {
                     add(sum, &profile).with_context(|| format!("cannot add {} to the others", path.display()))?
@@ -91,7 +92,8 @@ pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
             }
         }
     }
-    let sum = sum.context("no file's capture began in that time; widen --since and --until")?;
+    let mut sum = sum.context("no file's capture began in that time; widen --since and --until")?;
+    open.replace_in(&mut sum);
     Ok(Profile { duration_ns: time_covered(spans), ..sum })
 }
 
@@ -146,7 +148,34 @@ pub fn width_of(stream: impl std::os::fd::AsFd + IsTerminal) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::formats::{Format, render};
+    use crate::profile::OpenWaits;
+    use crate::views::View;
+
+    /// The start and the open waits of three intervals each from two hosts, and of a capture long before.
+    const CAPTURES: [(u64, u64); 7] = [(100, 1), (110, 2), (120, 4), (103, 8), (113, 16), (123, 32), (5, 64)];
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn open_waits_are_each_hosts_last_in_any_order_of_files(captures in Just(CAPTURES.to_vec()).prop_shuffle()) {
+            let folder = tempfile::tempdir().unwrap();
+            let save = |(start_ns, count)| {
+                let mut profile = Profile { start_ns, duration_ns: 10, ..Profile::default() };
+                let waits = OpenWaits { count, oldest_ns: count };
+                profile.cgroups.entry("/a".into()).or_default().open.insert("offcpu".into(), waits);
+                let path = folder.path().join(format!("{start_ns}.pb.gz"));
+                render(&profile, Format::Pprof, &View::default(), &mut std::fs::File::create(&path).unwrap()).unwrap();
+                path
+            };
+            let sum = read(&Vec::from_iter(captures.into_iter().map(save)), &Window::default()).unwrap();
+            prop_assert_eq!(sum.cgroups["/a"].open["offcpu"], OpenWaits { count: 4 + 32, oldest_ns: 32 });
+        }
+    }
 
     #[test]
     fn times_as_people_type_them() {

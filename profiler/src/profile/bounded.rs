@@ -1,6 +1,6 @@
 //! Adding up consecutive profiles within a limit on memory.
 
-use super::{Frame, FrameId, Profile, Samples, Stack, add};
+use super::{Frame, FrameId, OpenAtEnd, Profile, Samples, Stack, add};
 
 /// What a row and a frame take besides their values and frame ids, on average.
 const BYTES_PER_ROW: usize = 192;
@@ -18,12 +18,16 @@ impl BoundedSum {
     /// [`Frame::TABLE_FULL`], and their samples count as dropped.
     pub fn add(&mut self, next: &Profile, most_bytes: usize) {
         let Self { profile, bytes } = self;
-        // The profiles are consecutive, so their durations simply add up. `merge_figures` would look for an overlap in
-        // their start times, and could find a false one if the wall clock was set between them.
+        // The profiles are consecutive, so their durations simply add up, and the open waits are the last one's.
+        // `merge_figures` would look for an overlap in their start times, and could find a false one if the wall clock
+        // was set between them.
         let start_ns = if profile.start_ns == 0 { next.start_ns } else { profile.start_ns };
         let duration_ns = profile.duration_ns.saturating_add(next.duration_ns);
         let columns = profile.merge_figures(next);
         (profile.start_ns, profile.duration_ns) = (start_ns, duration_ns);
+        let mut open = OpenAtEnd::default();
+        open.add(next);
+        open.replace_in(profile);
 
         let mut ids: Vec<Option<FrameId>> = vec![None; next.frames.len()];
         for (stack, sums) in &next.stacks {
@@ -64,7 +68,19 @@ mod tests {
 
     use super::*;
     use crate::profile::testing::arbitrary;
-    use crate::profile::{Sums, sum};
+    use crate::profile::{OpenWaits, Sums, sum};
+
+    #[test]
+    fn the_open_waits_are_the_last_ones_although_the_clock_was_set_back() {
+        let mut bounded = BoundedSum::default();
+        for (start_ns, count) in [(100, 1), (105, 2), (50, 3)] {
+            let (mut next, waits) =
+                (Profile { start_ns, duration_ns: 10, ..Profile::default() }, OpenWaits { count, oldest_ns: 7 });
+            next.cgroups.entry("/a".into()).or_default().open.insert("offcpu".into(), waits);
+            bounded.add(&next, 1000);
+            assert_eq!(bounded.profile.cgroups["/a"].open["offcpu"], waits);
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -11,7 +11,8 @@ impl Profile {
     ///
     /// The duration becomes the time that the two cover: an overlap counts once, and a gap does not count. A profile
     /// records only its start and duration, not its gaps. So the result is exact when profiles are added in the order
-    /// of their starts and none overlap after a gap. [`time_covered`] needs neither.
+    /// of their starts and none overlap after a gap. The same holds for open waits. [`time_covered`] and
+    /// [`OpenAtEnd`](super::OpenAtEnd) need neither.
     pub fn merge(&mut self, other: &Profile) {
         let columns = self.merge_figures(other);
         let mut ids: Vec<Option<FrameId>> = vec![None; other.frames.len()];

@@ -9,6 +9,7 @@ mod functions;
 mod histogram;
 mod idle;
 mod merge;
+mod open_waits;
 mod shown;
 mod summary;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use frame::{Frame, FrameId, Language, Module, Place, Symbol};
 pub use functions::Functions;
 pub use histogram::Histogram;
 pub use merge::time_covered;
+pub use open_waits::{OpenAtEnd, OpenWaits};
 pub use shown::Frames;
 pub use summary::{Measure, Ratio};
 
@@ -132,19 +134,6 @@ pub struct Cgroup {
     /// The names of its processes that have rows, by PID. A thread may have another name than its process.
     #[serde(default)]
     pub processes: BTreeMap<u32, Arc<str>>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct OpenWaits {
-    pub count: u64,
-    pub oldest_ns: u64,
-}
-
-impl OpenWaits {
-    pub fn merge(&mut self, other: Self) {
-        add(&mut self.count, other.count);
-        self.oldest_ns = self.oldest_ns.max(other.oldest_ns);
-    }
 }
 
 /// What cgroups wait behind each other for.
