@@ -63,6 +63,7 @@ pub struct Thread {
     pub syscall: OpenSpan,
     /// The sources that time that call, as a set.
     pub syscall_sources: u64,
+    pub syscall_number: i64,
     pub wall: wall::Account,
     pub lock: lock::Wait,
     pub sleep: Sleep,

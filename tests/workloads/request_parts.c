@@ -4,7 +4,7 @@
 // may for a page fault. SCALE multiplies their lengths.
 //
 // A calm round computes in `parse` and `render`, and sleeps in `ask_cache` and `ask_database`. In a busy one those two wait for
-// another thread, for so short a time that there are tens of thousands of switches a second. `render` then sleeps once, for long.
+// another thread, for so short a time that there are some 20,000 switches a second. `render` then sleeps once, for long.
 #include "common.h"
 #include <pthread.h>
 #include <string.h>
@@ -25,12 +25,12 @@ INLINE void wait_us(long us)
 	if (is_busy)
 		CHECK(write(questions[1], &us, sizeof us) > 0 && read(answers[0], &us, 1) == 1);
 	else
-		usleep(scale * (1500 + us * 25));
+		usleep(scale * us);
 }
 
 OWN_FRAME static void parse(void)
 {
-	compute(is_busy ? 10 : 3000);
+	compute(is_busy ? 1 : 3000);
 }
 
 OWN_FRAME static void render(long round)
@@ -43,16 +43,18 @@ OWN_FRAME static void render(long round)
 
 OWN_FRAME static void ask_cache(void)
 {
-	wait_us(20);
+	wait_us(is_busy ? 70 : 2000);
 }
 
 OWN_FRAME static void ask_database(void)
 {
-	wait_us(80);
+	wait_us(is_busy ? 100 : 3500);
 }
 
 static void *answer(void *unused)
 {
+	// It then takes the CPU only once the thread that asked has blocked.
+	CHECK(sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){ 0 }) == 0);
 	for (long us; read(questions[0], &us, sizeof us) > 0;) {
 		compute(us);
 		CHECK(write(answers[1], "", 1) == 1);
@@ -88,8 +90,13 @@ int main(int argc, char **argv)
 {
 	pthread_t thread;
 
-	CHECK(argc == 4 && pipe(questions) == 0 && pipe(answers) == 0 && pthread_create(&thread, NULL, answer, NULL) == 0);
+	CHECK(argc == 4 && pipe(questions) == 0 && pipe(answers) == 0);
 	is_busy = strcmp(argv[1], "busy") == 0;
+	// The two threads share a CPU, which is then never idle. A virtual CPU that is idle gets its timer late, often just as it is
+	// woken, and the samples of a thread that runs for only microseconds would bunch up there.
+	if (is_busy)
+		pin_to_cpu(sched_getcpu());
+	CHECK(pthread_create(&thread, NULL, answer, NULL) == 0);
 	rounds = atol(argv[2]);
 	scale = atol(argv[3]);
 	GATE("ready");

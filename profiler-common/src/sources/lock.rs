@@ -18,6 +18,8 @@ pub struct Wait {
     pub joined_ns: u64,
     /// 1 once a release has woken it.
     pub is_woken: u64,
+    /// For a lock of the kernel's: 1 if it is wanted for reading. Such waiters are all woken together.
+    pub is_kernel_reader: u64,
     /// 1 once its futex calls are known: one has been seen to begin, or a sweep has looked at the one under way.
     pub is_followed: u64,
     /// The last futex that it waited on with a value that no lock has.
@@ -66,6 +68,7 @@ pub struct Futex {
 
 impl Futex {
     const WAIT: u32 = 0;
+    const WAKE: u32 = 1;
     const LOCK_PI: u32 = 6;
     const WAIT_BITSET: u32 = 9;
     const LOCK_PI2: u32 = 13;
@@ -87,14 +90,21 @@ impl Futex {
         matches!(self.command(), Self::WAIT | Self::WAIT_BITSET | Self::LOCK_PI | Self::LOCK_PI2)
     }
 
+    /// Whether it wakes every waiter. In a wake, the third argument says how many.
+    #[inline(always)]
+    pub const fn wakes_all(self) -> bool {
+        self.command() == Self::WAKE && self.expected == i32::MAX as u32
+    }
+
     /// What it waits for, by the value that it expects. Each library has one for "locked, and someone waits".
     #[inline(always)]
     pub const fn kind(self) -> u64 {
         let is_of_glibc = self.operation & Self::CLOCK_REALTIME != 0;
         match (self.command(), self.expected) {
             (Self::LOCK_PI | Self::LOCK_PI2, _) => kind::FUTEX,
-            // musl waits for a condition on a word in its own frame, with the same value.
-            (Self::WAIT, 2) if self.address.wrapping_sub(self.sp) < 512 => kind::OTHER,
+            // musl waits for a condition with the same value, on a word in its own frame that lies 4 bytes past a multiple of 8.
+            // A mutex of glibc's may be a local variable too, but its word lies at such a multiple.
+            (Self::WAIT, 2) if self.address.wrapping_sub(self.sp) < 512 && self.address % 8 == 4 => kind::OTHER,
             (Self::WAIT, 2) => kind::FUTEX,
             // The top bit, with an owner below it: robust mutexes, and musl's mutexes. musl's semaphores have no owner.
             (Self::WAIT, 0x8000_0001..=0xffff_fffe) => kind::FUTEX,
@@ -118,6 +128,8 @@ pub struct Lock {
     pub unblamed: u64,
     pub made_ns: u64,
     pub used_ns: u64,
+    /// The time of the latest release if that wakes all who were waiting then, and otherwise 0.
+    pub woke_all_ns: u64,
     /// The cgroup of its latest waiter.
     pub cgroup: u64,
     /// The row of the latest release that woke a waiter.
@@ -189,7 +201,8 @@ mod tests {
             ("glibc's join", kind(9 | 256, 4711, false, 0x1000), kind::OTHER),
             ("glibc's read-write lock", kind(9 | 256, 3, false, 0x1000), kind::FUTEX_UP_TO_3),
             ("musl's mutex", kind(0, 0x8000_0010, false, 0x1000), kind::FUTEX),
-            ("musl's condition", kind(0, 2, false, 0x7080), kind::OTHER),
+            ("glibc's mutex in the waiter's frame", kind(0, 2, false, 0x7048), kind::FUTEX),
+            ("musl's condition", kind(0, 2, false, 0x7084), kind::OTHER),
             ("musl's semaphore", kind(0, u32::MAX, false, 0x1000), kind::OTHER),
             ("Rust's mutex", kind(9, 2, false, 0x1000), kind::FUTEX_UP_TO_2),
             ("Rust's condition with a time limit", kind(9, 2, true, 0x1000), kind::OTHER),

@@ -30,6 +30,8 @@ mod layout {
     pub const ARGUMENTS: [u32; 4] = [112, 104, 96, 56];
     pub const RESULT: u32 = 80;
     pub const FUTEX: i32 = 202;
+    /// `execve` and `execveat`.
+    pub const EXECS: [i32; 2] = [59, 322];
 }
 
 #[cfg(bpf_target_arch = "aarch64")]
@@ -56,6 +58,7 @@ mod layout {
     pub const ARGUMENTS: [u32; 4] = [272, 8, 16, 24];
     pub const RESULT: u32 = 0;
     pub const FUTEX: i32 = 98;
+    pub const EXECS: [i32; 2] = [221, 281];
 }
 
 pub use layout::*;

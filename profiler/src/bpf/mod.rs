@@ -183,7 +183,7 @@ impl Kernel {
         let program = self.object.program("locate")?;
         if log::log_enabled!(log::Level::Debug) {
             // The logger finds its ring through the id of any program that logs.
-            let logger = sys::program_id(program).map(EbpfLogger::init_from_id).context("BPF_OBJ_GET_INFO_BY_FD")?;
+            let logger = EbpfLogger::init_from_id(sys::program_info(program).context("BPF_OBJ_GET_INFO_BY_FD")?.id);
             self.logger =
                 logger.inspect_err(|error| log::debug!("the programs' log needs CAP_SYS_ADMIN: {error}")).ok();
         }

@@ -21,6 +21,8 @@ pub struct Object {
     /// The programs stay on their tracepoints while these are open.
     links: Vec<OwnedFd>,
     to_successors: Option<Sender<Vec<Arc<Loaded>>>>,
+    /// As of the last [`Self::has_skipped_syscalls`].
+    skipped_syscalls: u64,
 }
 
 impl Object {
@@ -36,6 +38,7 @@ impl Object {
             programs: HashMap::new(),
             links: Vec::new(),
             to_successors: None,
+            skipped_syscalls: 0,
         }
     }
 
@@ -66,6 +69,17 @@ impl Object {
             self.programs.insert(loaded.program.name, Arc::new(loaded));
         }
         Ok(())
+    }
+
+    /// Whether the kernel has skipped a program at the beginning or the end of a system call since this was last asked.
+    ///
+    /// Recent kernels can preempt those programs. Until the task that was in one runs again, the other tasks on its CPU skip it.
+    pub fn has_skipped_syscalls(&mut self) -> bool {
+        let at_syscalls =
+            self.programs.values().filter(|it| matches!(it.program.tracepoint, Some("sys_enter" | "sys_exit")));
+        let skipped =
+            at_syscalls.flat_map(|it| sys::program_info(it.fd.as_fd())).map(|info| info.recursion_misses).sum();
+        std::mem::replace(&mut self.skipped_syscalls, skipped) < skipped
     }
 
     /// The means to add functions to the programs that will have been loaded by [`Self::done_loading`].

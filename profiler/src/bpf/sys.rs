@@ -229,8 +229,8 @@ pub fn run(program: BorrowedFd, argument: u64, cpu: Option<u32>) -> io::Result<u
     }
 }
 
-/// The number by which the kernel lists a program.
-pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
+/// What the kernel says of a program, such as the number by which it lists it.
+pub fn program_info(program: BorrowedFd) -> io::Result<bpf_prog_info> {
     // SAFETY: the description is plain integers, and the kernel writes no more than its length.
     unsafe {
         let mut info: bpf_prog_info = std::mem::zeroed();
@@ -238,6 +238,6 @@ pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
             attr.info.bpf_fd = program.as_raw_fd() as u32;
             (attr.info.info, attr.info.info_len) = (&raw mut info as u64, size_of::<bpf_prog_info>() as u32);
         })?;
-        Ok(info.id)
+        Ok(info)
     }
 }

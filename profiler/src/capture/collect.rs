@@ -26,9 +26,12 @@ impl Capture {
     /// Drains, after a sweep over the threads if a mode for that is given.
     pub(super) fn collect(&mut self, sweep: Option<u64>) -> Result<()> {
         let (last, sweep) = (sweep == Some(mode::LAST), sweep.filter(|_| self.kernel.wants("sweep")));
+        // An agent has only seconds to deliver its last interval.
+        let is_patient = last && !self.plan.on_demand;
         if sweep >= Some(mode::CUT) && self.sleepers.is_some() {
-            // What this interval is to have of the open waits needs their stacks first.
-            self.count_open_waits()?;
+            // What this interval is to have of the open waits needs their stacks first. The last cannot wait for tables any more.
+            let were_put_off = last && self.awaited.at_start.take().is_some();
+            self.count_open_waits(if were_put_off && is_patient { sweep::PATIENTLY } else { sweep::BRIEFLY })?;
         }
         let mut now = Instant::now();
         let mut swept = sweep.map(|mode| self.sweep(mode)).transpose()?;
@@ -58,8 +61,6 @@ impl Capture {
         }
         if let Some(swept) = &mut swept {
             self.clock.threads_swept = now;
-            // An agent has only seconds to deliver its last interval.
-            let is_patient = last && !self.plan.on_demand;
             self.await_stacks(swept, if is_patient { sweep::PATIENTLY } else { Duration::ZERO });
         }
         let wants_drain = self.receive_all_of(&drained);
@@ -163,6 +164,11 @@ impl Capture {
         if word!(self.kernel.control, 0, Control, waits_sampled).swap(0, SeqCst) != 0 {
             profile.note(
                 "waits were many, so the short ones were sampled; each thread's total wall time is still exact".into(),
+            );
+        }
+        if self.kernel.object.has_skipped_syscalls() {
+            profile.note(
+                "the kernel skipped eBPF at some system calls, so a few calls and lock waits may be missing".into(),
             );
         }
         let lost = word!(self.kernel.control, 0, Control, spans_lost).swap(0, SeqCst);

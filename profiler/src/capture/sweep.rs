@@ -17,7 +17,7 @@ use super::{Capture, RawInterval};
 use crate::scope::cpus;
 
 /// How long the stacks of sleeping threads are waited for: while the capture runs, and before and after that.
-const BRIEFLY: Duration = Duration::from_millis(100);
+pub const BRIEFLY: Duration = Duration::from_millis(100);
 pub const PATIENTLY: Duration = Duration::from_secs(5);
 /// The same for `profiler threads`, which has nothing else to show.
 const FOR_A_LIST: Duration = Duration::from_secs(30);
@@ -52,7 +52,7 @@ impl Capture {
             }
         }
         let is_repeat = |thread: &Wanted| reports[thread.index].walks > 0;
-        if mode != sweep::LAST && !self.awaited.allows_walks() {
+        if !self.awaited.allows_walks() {
             wanted.clear();
         } else if matches!(mode, sweep::COUNT | sweep::CUT)
             && wanted.iter().any(is_repeat)
@@ -67,21 +67,21 @@ impl Capture {
 
     /// Opens the waits that are under way as the capture begins, so that their time counts from here.
     pub(super) fn open_waits(&mut self) -> Result<()> {
-        self.count_open_waits()?;
+        self.count_open_waits(BRIEFLY)?;
         if self.sleepers.is_some() {
             // That sweep walks no young wait. But one that began just before the capture has taken no stack, and may end before the next sweep.
             let mut swept = self.sweep(sweep::LIST)?;
             self.await_stacks(&mut swept, BRIEFLY);
             // A futex wait is known for a lock's only once it has been walked.
-            self.count_open_waits()?;
+            self.count_open_waits(BRIEFLY)?;
         }
         Ok(())
     }
 
-    /// Counts the open waits that have their stacks, and waits briefly for the others to get theirs.
-    pub(super) fn count_open_waits(&mut self) -> Result<()> {
+    /// Counts the open waits that have their stacks, and waits at `most` so long for the others to get theirs.
+    pub(super) fn count_open_waits(&mut self, most: Duration) -> Result<()> {
         let mut swept = self.sweep(sweep::COUNT)?;
-        self.await_stacks(&mut swept, BRIEFLY);
+        self.await_stacks(&mut swept, most);
         swept.enter(&mut self.entry(&[]));
         Ok(())
     }

@@ -16,7 +16,7 @@ const LOCKS: u32 = 65_536;
 /// A lock that nobody has waited for in this long is forgotten.
 const UNUSED_NS: u64 = 1_000_000_000;
 
-const UNSEEN: &str = "lock does not see the locks of Python, Ruby, Go or java.util.concurrent; `record --wall` shows threads that wait for those";
+const UNSEEN: &str = "lock does not see the locks of Python, Ruby, Go or java.util.concurrent, nor all read-write locks; `record --wall` shows threads that wait for those";
 
 pub const LOCK: Description = Description {
     name: "lock",

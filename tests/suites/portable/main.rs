@@ -9,6 +9,7 @@ mod failures;
 mod functions;
 mod harness;
 mod latency;
+mod locks;
 mod names;
 mod native_frames;
 mod promises;

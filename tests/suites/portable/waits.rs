@@ -1,15 +1,15 @@
-//! Wall time, open waits, locks and the list of threads, against what the workloads know.
+//! Wall time, open waits and the list of threads, against what the workloads know.
 
 use std::process::Command;
 
-use profiler_tests::waits::{capture_work, check_convoy, check_deadlock, threads_of, within};
+use profiler_tests::waits::{capture_work, check_deadlock, threads_of, within};
 use profiler_tests::{
     Agent, Cgroup, Gated, Live, Profile, Run, Stack, assert_near, in_guest, profiler, wait_until, workload,
 };
 
 const PARTS: [&str; 4] = ["parse", "ask_cache", "render", "ask_database"];
 
-fn locks(scene: &str, count: &str) -> Command {
+pub fn locks(scene: &str, count: &str) -> Command {
     let mut command = Command::new(workload("locks"));
     command.args([scene, count]);
     command
@@ -34,21 +34,23 @@ fn check_parts(args: [&str; 3], functions: &[&str]) -> Profile {
 #[test]
 fn wall_time_agrees_with_a_programs_own_clock() {
     // An emulated CPU takes a third of a millisecond to switch, and no sample falls in that.
-    let profile = check_parts(if in_guest() { ["calm", "100", "8"] } else { ["calm", "600", "1"] }, &PARTS);
+    let profile = check_parts(if in_guest() { ["calm", "200", "8"] } else { ["calm", "1000", "1"] }, &PARTS);
     assert!(profile.stderr.contains("ask_database") && profile.stderr.contains("~blocked"), "{}", profile.stderr);
 }
 
+/// A CPU samples about 500 waits a second. These rounds give 20,000 samples, with which the standard error for `ask_cache` is 1%.
+/// Sampling by count, and not by length, would be wrong by 20%.
 #[test]
 fn many_waits_are_sampled_without_bias_and_a_long_one_is_kept() {
     let profile = check_parts(
-        if in_guest() { ["busy", "15000", "4"] } else { ["busy", "60000", "1"] },
+        if in_guest() { ["busy", "30000", "5"] } else { ["busy", "200000", "1"] },
         &["ask_cache", "ask_database"],
     );
     let long = profile.sum("wall", |stack| stack.has("render") && stack.leaf() == "[blocked]");
     assert!(long >= 299_000_000, "{long}");
     assert!(profile.notes().iter().any(|note| note.contains("were sampled")), "{:?}", profile.notes());
     let waits = profile.count(|stack| stack.comm == "requests" && stack.leaf() == "[blocked]");
-    assert!(in_guest() || waits < 60_000, "{waits} of 120,000 waits took a stack");
+    assert!(in_guest() || waits < 200_000, "{waits} of 400,000 waits took a stack");
 }
 
 /// The first sweep comes just as the sleep ends.
@@ -189,41 +191,6 @@ fn nor_is_a_wait_of_a_minute() {
 }
 
 #[test]
-fn a_convoy_is_blamed_on_its_slow_holder() {
-    check_convoy(&mut locks("convoy", "50"), ["slow_holder", "quick_waiter", "bystander", "take_work"]);
-}
-
-/// One sweep meets the wait and has it walked. Only the next would know it for a lock's.
-#[test]
-fn a_wait_for_a_lock_that_only_one_sweep_meets_is_counted() {
-    let (cgroup, mut process) = (Cgroup::new("held"), Gated::start(&mut locks("held", "200")));
-    let live = Live::start(["latency", "lock", "-v", "-G", cgroup.path()]);
-    let next_drain = || {
-        let drains = || live.stderr().matches("drained ").count();
-        let before = drains();
-        wait_until("the next drain", || drains() > before);
-    };
-    next_drain();
-    cgroup.add(process.0.id());
-    next_drain();
-    process.work();
-    let profile = live.stop();
-    let waited = profile.sum("lock", |stack| stack.comm == "latecomer");
-    assert!(waited >= 200_000_000, "{}", profile.stderr);
-    assert_near(profile.sum("lock-holder", |_| true), waited, 2.0);
-    let lock = &profile.cgroup(cgroup.path())["histograms"]["lock"];
-    assert!(lock["max"].as_u64() > Some(waited + 200_000_000), "{lock}");
-}
-
-#[test]
-fn a_lock_of_the_kernel_has_its_waiter_and_its_holder() {
-    let (profile, _) = capture_work(&mut locks("kernel", if in_guest() { "10" } else { "100" }), &["latency", "lock"]);
-    let waited = profile.sum("lock", |stack| stack.has("mapper") && within("down_")(stack));
-    let held = profile.sum("lock-holder", |stack| stack.has("populate") && within("_[k]")(stack));
-    assert!(waited > 0 && held > waited / 2, "{held} for {waited}\n{}", profile.stderr);
-}
-
-#[test]
 fn a_cgroup_that_floods_a_device_is_named() {
     // A loop device has a worker for each cgroup of the I/O controller. These two share one, and so queue as on a disk.
     let parent = Cgroup::new("disk");
@@ -255,4 +222,17 @@ fn several_calls_share_a_histogram_and_leave_others_alone() {
     assert_eq!(["syscall:nanosleep+write", "syscall:*sleep"].map(count), [100 + count("syscall:write"), 100]);
     assert_eq!(profile.json["columns"][0]["key"], "cpu-clock");
     assert!(profile.sum("syscall:*sleep", |stack| stack.leaf() == "slow") >= 300_000_000);
+}
+
+/// Only a kernel that can preempt the programs at system calls skips any.
+#[test]
+fn a_call_whose_end_was_skipped_is_noted_and_takes_no_later_calls_time() {
+    let mut command = Command::new(workload("overtaking"));
+    let (profile, rounds) = capture_work(command.arg("300"), &["latency", "syscall:*sleep", "--stacks"]);
+    let naps = profile.json["cgroups"][0]["histograms"]["syscall:*sleep"]["count"].as_u64().unwrap();
+    let is_noted = profile.notes().iter().any(|note| note.contains("skipped"));
+    eprintln!("{naps} of {} naps, noted: {is_noted}", rounds[0]);
+    assert_eq!(profile.sum("syscall:*sleep", |stack| stack.has("linger")), 0);
+    assert_eq!(profile.count(|stack| stack.has("nap")), naps);
+    assert!(naps == rounds[0] || naps > 0 && naps < rounds[0] && is_noted, "{}", profile.stderr);
 }

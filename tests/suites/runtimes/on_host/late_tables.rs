@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use profiler_tests::runtimes::debians;
 use profiler_tests::waits::{threads_of, within};
-use profiler_tests::{Agent, Cgroup, Live, Run, Stack, assert_near, wait_until};
+use profiler_tests::{Agent, Cgroup, Gated, Live, Run, Stack, assert_near, wait_until, workload};
 
 /// The id of the child that builds tables for a profiler that this process has started, while there is one.
 fn builder() -> Option<String> {
@@ -48,6 +48,22 @@ fn a_capture_gives_it_all_of_its_time() {
     let profile = live.stop();
     assert!(profile.notes().iter().any(|note| note.contains("before all unwind tables")), "{}", profile.stderr);
     assert_near(profile.sum("wall", is_at_gate), profile.json["duration_ns"].as_u64().unwrap(), 1.0);
+}
+
+#[test]
+#[ignore = "it waits for a quarter of a minute; `cargo xtask test --wide` runs it"]
+fn a_deadlock_counts_in_a_capture_that_ends_before_they_come() {
+    let slow = debians("node").start("split", 0.0);
+    let stuck = Gated::start(Command::new(workload("locks")).args(["deadlock", "1"]));
+    let profile = thread::scope(|scope| {
+        scope.spawn(hold_up_first_tables);
+        Live::start(["latency", "lock", "--duration=1", "-p", &format!("{},{}", slow.pid(), stuck.pid())]).wait()
+    });
+    assert!(profile.notes().iter().any(|note| note.contains("before all unwind tables")), "{}", profile.stderr);
+    for thread in ["reserve", "refund"] {
+        let waited = profile.sum("lock", |stack| stack.comm == thread);
+        assert_near(waited, profile.json["duration_ns"].as_u64().unwrap(), 5.0);
+    }
 }
 
 #[test]
