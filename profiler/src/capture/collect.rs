@@ -167,9 +167,7 @@ impl Capture {
             );
         }
         if self.kernel.object.has_skipped_syscalls() {
-            profile.note(
-                "the kernel skipped eBPF at some system calls, so a few calls and lock waits may be missing".into(),
-            );
+            profile.note("the kernel skipped eBPF at some system calls, so calls and lock waits may be missing".into());
         }
         let lost = word!(self.kernel.control, 0, Control, spans_lost).swap(0, SeqCst);
         if lost > 0 {

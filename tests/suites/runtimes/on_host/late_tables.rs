@@ -15,14 +15,19 @@ fn builder() -> Option<String> {
     Some(id.trim().to_owned()).filter(|id| !id.is_empty())
 }
 
-/// Stops that child for so long, as soon as there is one.
-fn hold_up_tables(seconds: u64) {
+/// Stops that child as soon as there is one, and gives its id. It still ends with its profiler.
+fn stop_builder() -> Option<String> {
     let mut id = None;
     wait_until("the child has started", || {
         id = builder();
         id.is_some()
     });
     Run::ok(Command::new("kill").arg("-STOP").args(&id));
+    id
+}
+
+fn hold_up_tables(seconds: u64) {
+    let id = stop_builder();
     thread::sleep(Duration::from_secs(seconds));
     Run::ok(Command::new("kill").arg("-CONT").args(&id));
 }
@@ -56,7 +61,7 @@ fn a_deadlock_counts_in_a_capture_that_ends_before_they_come() {
     let slow = debians("node").start("split", 0.0);
     let stuck = Gated::start(Command::new(workload("locks")).args(["deadlock", "1"]));
     let profile = thread::scope(|scope| {
-        scope.spawn(hold_up_first_tables);
+        scope.spawn(stop_builder);
         Live::start(["latency", "lock", "--duration=1", "-p", &format!("{},{}", slow.pid(), stuck.pid())]).wait()
     });
     assert!(profile.notes().iter().any(|note| note.contains("before all unwind tables")), "{}", profile.stderr);
