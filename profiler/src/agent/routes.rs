@@ -238,7 +238,9 @@ impl Routes {
     }
 
     async fn page(&self, query: &str) -> Result<Response, Refusal> {
-        let idle = form_urlencoded::parse(query.as_bytes()).any(|(name, _)| name.eq_ignore_ascii_case("idle"));
+        let is_off = |value: &str| ["0", "false", "no", "off"].iter().any(|off| off.eq_ignore_ascii_case(value.trim()));
+        let idle = form_urlencoded::parse(query.as_bytes())
+            .any(|(name, value)| name.eq_ignore_ascii_case("idle") && !is_off(&value));
         let place = place(&self.profiles)?;
         let pieces = self.ask(Request::Recent).await?;
         let merged = move || {

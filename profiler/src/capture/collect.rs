@@ -13,7 +13,7 @@ use super::meter::{self, CounterDelta};
 use super::sweep::{self, Swept};
 use super::{Capture, EARLIEST_DRAIN};
 use crate::bpf::{Drained, word};
-use crate::profile::Samples;
+use crate::profile::{Profile, Samples};
 use crate::scope::Target;
 use crate::sources::Members;
 
@@ -162,9 +162,7 @@ impl Capture {
             );
         }
         if word!(self.kernel.control, 0, Control, waits_sampled).swap(0, SeqCst) != 0 {
-            profile.note(
-                "waits were many, so the short ones were sampled; each thread's total wall time is still exact".into(),
-            );
+            profile.note(Profile::WAITS_SAMPLED.into());
         }
         if self.kernel.object.has_skipped_syscalls() {
             profile.note("the kernel skipped eBPF at some system calls, so calls and lock waits may be missing".into());

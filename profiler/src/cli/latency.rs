@@ -30,6 +30,10 @@ pub struct Args {
     #[arg(long, value_name = "VALUE", value_parser = values::weight)]
     min_weight: Option<u64>,
 
+    /// Taken only to say where it belongs
+    #[arg(long, hide = true)]
+    wall: bool,
+
     #[command(flatten)]
     target: TargetArgs,
 
@@ -58,6 +62,10 @@ Examples:
 pub fn run(args: Args) -> Result<ExitCode> {
     let latency = Source::parse_list(&args.sources).map_err(Usage)?;
     ensure!(!latency.is_empty(), Usage("name a source, such as runq; `profiler latency --help` lists them".into()));
+    ensure!(
+        !args.wall,
+        Usage(format!("for wall time too, use `profiler record --wall --latency {}`", args.sources.trim()))
+    );
     let plan = Plan {
         latency,
         rate: args.rate.rate(),

@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "SOURCES", help_heading = "Events")]
     latency: Vec<String>,
 
-    /// Keep stacks only for waits and weighted samples of at least this, such as 10ms
+    /// Keep stacks only for waits and weighted samples of at least this, such as 10ms. Wall time keeps all of its own
     #[arg(long, value_name = "VALUE", value_parser = values::weight, help_heading = "Events")]
     min_weight: Option<u64>,
 

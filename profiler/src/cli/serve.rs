@@ -86,7 +86,7 @@ pub struct Args {
     #[arg(long, help_heading = "Events")]
     stacks: bool,
 
-    /// Keep stacks only for waits of at least this, such as 10ms; implies --stacks
+    /// Keep stacks only for waits of at least this, such as 10ms; implies --stacks. Wall time keeps all of its own
     #[arg(long, value_name = "VALUE", value_parser = values::weight, help_heading = "Events")]
     min_weight: Option<u64>,
 

@@ -208,6 +208,10 @@ pub fn sum(values: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 impl Profile {
+    /// A note that `diff` looks for in saved files, so its words must stay.
+    pub const WAITS_SAMPLED: &str =
+        "waits were many, so the short ones were sampled; each thread's total wall time is still exact";
+
     /// The id of `frame`, which is added if it is new.
     pub fn intern(&mut self, frame: Frame) -> FrameId {
         FrameId(self.frames.insert_full(frame).0 as u32)

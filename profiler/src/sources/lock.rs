@@ -1,15 +1,14 @@
 //! `lock`: waits for locks, and as `lock-holder`, the releases that ended them.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use profiler_common::sources::lock::{Lock, Unblamed};
-use profiler_common::tables::{Row, RowKey, Sums, kind};
-use rustix::time::{ClockId, clock_gettime};
+use profiler_common::tables::{Control, Row, RowKey, Sums, kind};
 
 use super::description::need_threads;
 use super::{Description, Part, Request, Tracker};
-use crate::bpf::{HashMap, Kernel, Needs};
+use crate::bpf::{HashMap, Kernel, Needs, word};
 
 /// Locks that can have been waited for between two sweeps.
 const LOCKS: u32 = 65_536;
@@ -59,8 +58,9 @@ impl Tracker for Locks {
     }
 
     /// Gives the waiting that no release has ended, such as that of a deadlock or of a wait that timed out.
-    fn sweep(&mut self, _: &Kernel, last: bool) -> Result<Vec<Row>> {
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic))?.as_nanos() as u64;
+    fn sweep(&mut self, kernel: &Kernel, last: bool) -> Result<Vec<Row>> {
+        // The waiters' side has been counted up to the last sweep over the threads.
+        let now = word!(kernel.control, 0, Control, sweep_ns).load(SeqCst);
         let is_done = |lock: &Lock| last || Unblamed(lock.unblamed).waiters() == 0 && lock.used_ns + UNUSED_NS < now;
         let row = |(_, lock): (u64, Lock)| Row {
             key: RowKey { cgroup: lock.cgroup, source: self.holders, kind: kind::NO_RELEASE, ..RowKey::default() },

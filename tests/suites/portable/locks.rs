@@ -1,9 +1,9 @@
 //! `latency lock`: which waits count, and which release is blamed.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use profiler_tests::waits::{capture_work, check_convoy, within};
-use profiler_tests::{Cgroup, Gated, Live, Profile, assert_near, in_guest, wait_until, workload};
+use profiler_tests::{Cgroup, Gated, Guard, Live, Profile, assert_near, capture, in_guest, wait_until, workload};
 
 use crate::waits::locks;
 
@@ -17,6 +17,19 @@ fn capture_kind(scene: &str, count: u64) -> (Profile, u64) {
 #[test]
 fn a_convoy_is_blamed_on_its_slow_holder() {
     check_convoy(&mut locks("convoy", "50"), ["slow_holder", "quick_waiter", "bystander", "take_work"]);
+}
+
+/// Each capture begins and ends in the middle of some waits, and releases go on while it is taken in.
+#[test]
+fn both_totals_agree_in_short_captures_of_a_convoy() {
+    let mut command = locks("convoy", "100000");
+    let process = Guard::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()));
+    for _ in 0..if in_guest() { 2 } else { 6 } {
+        let duration = if in_guest() { "--duration=3" } else { "--duration=1" };
+        let profile = capture(["latency", "lock", duration, "-p", &process.id().to_string()]);
+        eprintln!("lock-holder: {} of {} ns", profile.sum("lock-holder", |_| true), profile.sum("lock", |_| true));
+        assert_near(profile.sum("lock-holder", |_| true), profile.sum("lock", |_| true), 2.0);
+    }
 }
 
 /// One sweep meets the wait and has it walked. Only the next would know it for a lock's.

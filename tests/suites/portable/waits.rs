@@ -57,7 +57,7 @@ fn many_waits_are_sampled_without_bias_and_a_long_one_is_kept() {
 #[test]
 fn a_command_that_sleeps_for_longer_fails_the_gate() {
     let folder = tempfile::tempdir().unwrap();
-    let files = [1, 4].map(|seconds| {
+    let files = [1, 2].map(|seconds| {
         let file = folder.path().join(format!("{seconds}.pb.gz"));
         let script = format!("sleep {seconds} | cat; true");
         let run = Run::ok(
@@ -119,6 +119,8 @@ fn threads_are_grouped_and_the_idle_ones_come_last() {
         );
     }
     assert!(Run::exits(profiler().arg("threads"), 2).stderr.contains("-p PID"));
+    let refused = Run::exits(profiler().args(["latency", "lock", "--wall", "-p", &process.pid()]), 2);
+    assert!(refused.stderr.contains("record --wall --latency lock"), "{}", refused.stderr);
 }
 
 #[test]
@@ -140,7 +142,9 @@ fn idle_threads_fold_in_tables_and_stay_in_files() {
     }
     let agent = Agent::start(profiler().args(["serve", "--wall", "-p", &process.pid()]));
     wait_until("the agent's page has them", || agent.get("/?idle").text().contains("take_work"));
-    assert!(!agent.get("/").text().contains("take_work"));
+    for page in ["/", "/?idle=0", "/?idle=False"] {
+        assert!(!agent.get(page).text().contains("take_work"), "{page}");
+    }
 }
 
 /// The workload waits at its gate before the agent starts, and for `seconds` more.

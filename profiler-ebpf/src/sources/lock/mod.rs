@@ -100,8 +100,10 @@ fn cancel(wait: &mut Wait) {
     }
 }
 
+/// A wait that outlasts the capture stays among its lock's waiters, so that both sides count it up to the last sweep.
 #[inline(always)]
 fn end(wait: &mut Wait) -> Option<Ended> {
+    maps::is_running().then_some(())?;
     let now = sys::now();
     let span = spans::end(&mut wait.span, now)?;
     if let Some(lock) = lock_of(wait) {
@@ -121,8 +123,9 @@ fn end(wait: &mut Wait) -> Option<Ended> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn blame_release(lock: *mut Lock, now: u64, samples: u64) -> u64 {
+    // Once the capture has ended, the time stays with the lock, where userspace finds it.
     // SAFETY: it is a map value or null.
-    let Some(lock) = (unsafe { lock.as_mut() }) else { return 0 };
+    let Some(lock) = (unsafe { lock.as_mut() }).filter(|_| maps::is_running()) else { return 0 };
     let (ns, mut key) = (take_unblamed(lock, now), sums::key(0, 0));
     sys::assign::<RowKey>(&mut key, &lock.release);
     if key.cgroup != 0

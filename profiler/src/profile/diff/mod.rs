@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Histogram, Profile, Status};
+use super::{Column, Histogram, Profile, Status};
 pub use interval::{Change, RISK, Verdict};
 use interval::{Estimate, deviations};
 use side::Side;
@@ -280,7 +280,12 @@ fn notes(profiles: [&Profile; 2], sides: &[Side; 2], question: &Question, key: &
         notes.push("too few values lie beyond that percentile to show any increase; capture for longer".into());
     }
     if profiles.iter().flat_map(|profile| &profile.columns).any(|column| column.key == key && column.estimate) {
-        notes.push(format!("{key} was read at another event's samples, so by function it is an estimate"));
+        let how = if key == Column::WALL {
+            "gets some of its stacks from samples"
+        } else {
+            "was read at another event's samples"
+        };
+        notes.push(format!("{key} {how}, so by function it is an estimate"));
     }
     for ((profile, side), name) in profiles.iter().zip(sides).zip(["base", "new"]) {
         if let Some(status) = profile.target.exit_status.filter(|_| profile.target.has_failed()) {

@@ -72,12 +72,14 @@ fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate 
     };
     let mean = sum(rows().map(|sums| measure.of(sums))) as f64 / own as f64;
     let (mixed, is_wall) = (in_rows > own, measure.key(profile) == Column::WALL);
+    // About the most wall time that one sample of a wait stands for. While waits are few, all but the very shortest are exact.
+    let wait_ns = if profile.notes.iter().any(|note| note == Profile::WAITS_SAMPLED) { 1e8 } else { 1e6 };
     move |sums| {
         let (value, samples) = (measure.of(sums) as f64, sums.samples as f64);
         match sums.samples {
             // Running time has the error of the usual rate of samples. A long wait is exact, and so counts as many.
             0 if is_wall => Estimate::of(value, value / 1e7),
-            _ if is_wall => Estimate::of(value, samples.max(value / 1e8)),
+            _ if is_wall => Estimate::of(value, samples.max(value / wait_ns)),
             _ if own == 0 => Estimate::of(value, samples),
             // A row with a value but no samples, such as `[unsampled]`, is given the error of as many average samples
             // as its value is worth.

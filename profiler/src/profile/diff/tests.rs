@@ -134,3 +134,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn one_long_wait_proves_a_change_unless_waits_were_sampled() {
+    let verdict = |notes: &[&str]| {
+        let [base, new] = [1, 2].map(|seconds| {
+            let mut profile = Profile::with_events(&[Column::WALL]);
+            profile.add_row("/", "main;rest;[blocked]", 1, &[seconds * 1_000_000_000]);
+            notes.iter().for_each(|&note| profile.note(note.into()));
+            profile
+        });
+        Diff::new([&base, &new], &Question::default()).unwrap().total.verdict
+    };
+    assert_eq!([verdict(&[]), verdict(&[Profile::WAITS_SAMPLED])], [Verdict::Increase, Verdict::NoDetectableChange]);
+}
