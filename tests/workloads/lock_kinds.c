@@ -2,12 +2,15 @@
 // lock_kinds local ROUNDS: a thread waits for a mutex that is one of its own local variables.
 // lock_kinds readers ROUNDS: a writer holds up sixteen readers.
 // lock_kinds timeout SECONDS: a thread gives up on a mutex after so long.
+// lock_kinds nudge ROUNDS: a thread's waits for a mutex time out, while another on its CPU keeps waking some other futex.
 // lock_kinds spin ROUNDS: two threads take turns at the kernel's mutex on a file's position. It prints how often they left a CPU.
 #include "common.h"
 #include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #define READERS 16
 
@@ -91,6 +94,23 @@ static void give_up(void)
 	CHECK(pthread_mutex_timedlock(&mutex, &limit) == ETIMEDOUT);
 }
 
+OWN_FRAME static void *nudger(__attribute__((unused)) void *unused)
+{
+	for (int other = 0;;)
+		syscall(SYS_futex, &other, FUTEX_WAKE_PRIVATE, 1);
+	return NULL;
+}
+
+static void retry(void)
+{
+	static _Alignas(8) int locked = 2;
+
+	pin_to_cpu(sched_getcpu());
+	start(nudger, NULL);
+	for (int round = 0; round < rounds; round++)
+		syscall(SYS_futex, &locked, FUTEX_WAIT_PRIVATE, locked, &(struct timespec){ .tv_nsec = 10000000 });
+}
+
 static void *seeker(void *cpu)
 {
 	pin_to_cpu((long)cpu);
@@ -123,6 +143,8 @@ int main(int argc, char **argv)
 		writer();
 	else if (strcmp(argv[1], "timeout") == 0)
 		give_up();
+	else if (strcmp(argv[1], "nudge") == 0)
+		retry();
 	else
 		share_a_file();
 	CHECK(getrusage(RUSAGE_SELF, &usage) == 0);

@@ -89,6 +89,14 @@ fn a_wait_that_times_out_leaves_both_totals_equal() {
     assert_near(profile.sum("lock-holder", |stack| stack.leaf() == "[no release]"), waited, 2.0);
 }
 
+/// The timer that ends a wait wakes its thread in the name of whichever it has interrupted.
+#[test]
+fn a_thread_that_wakes_another_futex_is_not_blamed_for_a_time_out() {
+    let (profile, _) = capture_kind("nudge", 100);
+    assert!(profile.sum("lock", |_| true) > 900_000_000, "{}", profile.stderr);
+    assert_eq!(profile.sum("lock-holder", |stack| stack.has("nudger")), 0, "{}", profile.stderr);
+}
+
 #[test]
 fn spinning_for_a_mutex_of_the_kernel_is_no_wait() {
     let (profile, switches) = capture_kind("spin", if in_guest() { 30_000 } else { 1_000_000 });

@@ -24,10 +24,15 @@ use crate::walk::stack::{self, Start};
 #[inline(always)]
 fn may_release(holder: Task, waiter: Task) -> bool {
     let process = |task: Task| task.0.get::<u32>(offset!(task_tgid));
-    let is_shared = || futex::call(waiter.user_registers()).operation & FUTEX_PRIVATE == 0;
+    let call = |task: Task| futex::call(task.user_registers());
     is_in_futex(holder.user_registers())
-        && !futex::call(holder.user_registers()).waits()
-        && (process(holder) == process(waiter) || is_shared())
+        && !call(holder).waits()
+        && if process(holder) == process(waiter) {
+            call(holder).address == call(waiter).address
+        } else {
+            // Another process may have the futex at another address.
+            call(waiter).operation & FUTEX_PRIVATE == 0
+        }
 }
 
 /// Unlike `sched_wakeup`, this always comes on the CPU of the task that wakes.
