@@ -47,7 +47,13 @@ impl Identifier {
         self.ask(file).map(|answer| answer.inode)
     }
 
+    /// The program takes no lock, and so can miss the mapping while another thread of this process is changing others.
     fn ask(&mut self, file: &File) -> Option<Answer> {
+        const TRIES: u32 = 16;
+        (0..TRIES).find_map(|_| self.ask_once(file))
+    }
+
+    fn ask_once(&mut self, file: &File) -> Option<Answer> {
         /// Every identifier of a capture gets its answers in the same words.
         static TURN: Mutex<()> = Mutex::new(());
         let mapped = Mapped::new(file.as_fd(), 1, rustix::mm::ProtFlags::empty()).ok()?;
