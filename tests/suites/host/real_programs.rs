@@ -78,7 +78,7 @@ fn starts_a_thread(stack: &Stack) -> bool {
 fn redis() {
     let site = Site::new("redis");
     let _server = site.serve("exec redis-server --bind 127.0.0.1 --port $PORT --save ''");
-    let _load = Guard::spawn(&mut site.sh("exec redis-benchmark -p $PORT -P 16 -r 10000 -t set -n 1000000000 -q"));
+    let _load = Guard::spawn(&mut site.sh("exec redis-benchmark -p $PORT -P 256 -r 10000 -t set -n 1000000000 -q"));
     site.check_against_perf("/redis-");
 }
 
@@ -104,7 +104,11 @@ fn postgresql() {
     let _server = site.serve(&format!("{tools}; exec {unprivileged} postgres -D data -F -h 127.0.0.1 -p $PORT -k ''"));
     let pgbench = format!("{tools}; exec pgbench -h 127.0.0.1 -p $PORT -U test postgres");
     wait_until("the tables are made", || Run::of(&mut site.sh(&format!("{pgbench} -i"))).code == Some(0));
-    let mut load = Guard::spawn(site.sh(&format!("{pgbench} -n -S -T 120 -P 1 2>&1")).stdout(Stdio::piped()));
+    // perf's timer starts and stops at each switch, and then disagrees about the code beside it. Longer queries switch less often.
+    let query = "SELECT count(DISTINCT aid % 100), sum(abalance) FROM pgbench_accounts WHERE aid BETWEEN :first AND :first + 5000;";
+    fs::write(site.folder.path().join("report.sql"), format!("\\set first random(1, 90000)\n{query}\n")).unwrap();
+    let mut load =
+        Guard::spawn(site.sh(&format!("{pgbench} -n -f report.sql -T 120 -P 1 2>&1")).stdout(Stdio::piped()));
     while !load.read_line().starts_with("progress") {}
     site.check_against_perf("/postgres)");
     drop(load);
