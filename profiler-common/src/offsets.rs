@@ -20,7 +20,7 @@ macro_rules! offsets {
 }
 
 // An empty name marks a member that a kernel may lack; its offset is then 0. `[NAME]` indexes an array of pointers by
-// a kernel enum.
+// a kernel enum. A structure's name alone stands for its size.
 offsets! {
     task_state = "task_struct.__state",
     task_flags = "task_struct.flags",
@@ -97,4 +97,19 @@ offsets! {
     bio_group = "bio.bi_blkg" | "",
     group_css = "blkcg_gq.blkcg" | "",
     page_shift = "PAGE_SHIFT",
+    page_struct_shift = "STRUCT_PAGE_SHIFT" | "",
+    page_head = "page.compound_head" | "page.compound_info" | "",
+    page_mapping = "folio.mapping" | "",
+    page_index = "folio.index" | "",
+    page_mappings = "page._mapcount" | "",
+    folio_whole_mappings = "folio._entire_mapcount" | "folio._compound_mapcount" | "folio._total_mapcount" | "",
+    folio_pages_mapped = "folio._nr_pages_mapped" | "",
+    mm_users = "mm_struct.mm_users",
+    mm_resident = "mm_struct.rss_stat" | "",
+    plain_counts_size = "mm_rss_stat" | "",
+    counter_size = "percpu_counter" | "",
+    counter_count = "percpu_counter.count" | "",
+    counter_parts = "percpu_counter.counters" | "",
+    array_per_cpu = "bpf_array.pptrs" | "",
+    exit_of_group = "trace_event_raw_sched_process_exit.group_dead" | "",
 }

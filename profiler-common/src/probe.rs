@@ -103,7 +103,9 @@ pub struct Site {
     pub on_goroutine: u8,
     /// 1 if the jump is known to lead to another function. Only userspace reads this.
     pub is_tail_call: u8,
-    pub padding: [u8; 3],
+    /// At the entry of an allocator's function, a value of [`crate::sources::memory::call`].
+    pub call: u8,
+    pub padding: [u8; 2],
     pub condition: Condition,
     /// These two serve [`jump::INDIRECT`] alone.
     pub destination: Operand,
@@ -118,7 +120,8 @@ impl Site {
         jump: jump::NONE,
         on_goroutine: 0,
         is_tail_call: 0,
-        padding: [0; 3],
+        call: 0,
+        padding: [0; 2],
         condition: Condition::ALWAYS,
         destination: Operand { displacement: 0, base: 0, index: 0, scale: 0, in_memory: 0, padding: [0; 4] },
         parts: [Part { start: 0, len: 0 }; PARTS],

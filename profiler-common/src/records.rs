@@ -1,5 +1,5 @@
 //! What crosses the ring: each stack, file and cgroup when it is first met. A sample crosses only while one of its files
-//! lacks its unwind table.
+//! lacks its unwind table, or if it is a sample of memory.
 
 use crate::frame::Frame;
 
@@ -38,6 +38,8 @@ pub mod kind {
     pub const UNFINISHED: u32 = 9;
     /// Like [`FILE`], for the vDSO of a 32-bit program.
     pub const VDSO: u32 = 10;
+    /// `detail` is a value of [`crate::sources::memory::event`].
+    pub const MEMORY: u32 = 11;
 }
 
 /// The parts that are sent for an unfinished walk, in their order.
@@ -90,6 +92,8 @@ pub mod change {
     /// Like [`EXECUTED`], but it has no perf events, and so no breakpoints. The kernel takes a process's events away
     /// when it runs a program that is setuid, or that it may not read.
     pub const EXECUTED_UNPROBED: u64 = 6;
+    /// One of its stacks has met a file that none had before. Userspace tells this from the file's record.
+    pub const MET_FILE: u64 = 7;
 }
 
 /// The start of every record.

@@ -2,6 +2,7 @@
 
 pub mod block;
 pub mod lock;
+pub mod memory;
 pub mod wall;
 
 /// One run in this many times itself. A prime, so that it does not fall in step with a workload.
@@ -37,4 +38,5 @@ costs! {
     Function = "fn",
     Wall = "wall",
     Lock = "lock",
+    Memory = "memory",
 }

@@ -29,6 +29,8 @@ mod layout {
     pub const SYSCALL: u32 = 120;
     pub const ARGUMENTS: [u32; 4] = [112, 104, 96, 56];
     pub const RESULT: u32 = 80;
+    /// The first three arguments of a C function.
+    pub const CALL_ARGUMENTS: [u32; 3] = [112, 104, 96];
     pub const FUTEX: i32 = 202;
     /// `execve` and `execveat`.
     pub const EXECS: [i32; 2] = [59, 322];
@@ -57,6 +59,7 @@ mod layout {
     pub const SYSCALL: u32 = 280;
     pub const ARGUMENTS: [u32; 4] = [272, 8, 16, 24];
     pub const RESULT: u32 = 0;
+    pub const CALL_ARGUMENTS: [u32; 3] = [0, 8, 16];
     pub const FUTEX: i32 = 98;
     pub const EXECS: [i32; 2] = [221, 281];
 }

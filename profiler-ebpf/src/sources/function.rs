@@ -22,7 +22,7 @@ use crate::walk::stack::Start;
 
 /// By [`probe::site_key`].
 #[map]
-static SITES: HashMap<u64, Site> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+pub static SITES: HashMap<u64, Site> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
 static CALLS: HashMap<CallKey, Call> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 /// The bounds of a goroutine's stack when it last met a breakpoint.

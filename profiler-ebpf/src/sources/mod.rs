@@ -3,6 +3,7 @@
 mod block;
 mod function;
 mod lock;
+mod memory;
 mod overflow;
 mod scheduler;
 mod syscall;

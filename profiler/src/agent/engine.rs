@@ -28,6 +28,8 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
 /// How soon a cut is tried again that the queue had no room for.
 const RETRY_CUT: Duration = Duration::from_millis(100);
+/// The least time between two intervals that OOM kills end. A kill of a whole cgroup has many victims, and a crash loop has no end.
+const BETWEEN_OOM_KILLS: Duration = Duration::from_secs(1);
 
 pub enum Request {
     /// Bring the [`Status`] up to date.
@@ -35,6 +37,8 @@ pub enum Request {
     /// The profile of the time from now on.
     Profile(Duration, oneshot::Sender<Profile>),
     Recent(oneshot::Sender<Vec<Arc<Profile>>>),
+    /// A process has been killed for memory, so the interval should end now.
+    OomKill,
     Stop,
 }
 
@@ -130,21 +134,28 @@ impl Costs {
 impl Engine {
     async fn serve(&mut self, mut inbox: mpsc::Receiver<Request>) -> Result<()> {
         let mut interval_end = Instant::now() + self.settings.interval;
+        let mut next_oom_kill = Instant::now();
         loop {
             let mut due =
                 self.client_ends.iter().filter_map(Weak::upgrade).map(|until| *until).fold(interval_end, Instant::min);
             if self.pieces.is_full() {
                 due = due.max(Instant::now() + RETRY_CUT);
             }
+            let oom_kill = self.capture.oom_kill();
             let next = async {
                 tokio::select! {
                     biased;
                     () = tokio::time::sleep_until(due.into()) => None,
+                    () = oom_kill => Some(Request::OomKill),
                     request = inbox.recv() => Some(request.unwrap_or(Request::Stop)),
                 }
             };
             match self.capture.run_until(next).await? {
                 Some(Request::Stop) => return Ok(()),
+                Some(Request::OomKill) => {
+                    interval_end = interval_end.min(next_oom_kill.max(Instant::now()));
+                    next_oom_kill = interval_end + BETWEEN_OOM_KILLS;
+                }
                 Some(Request::Refresh(reply)) if !reply.is_closed() => {
                     self.capture.freshen()?;
                     self.refresh();
@@ -208,6 +219,16 @@ impl Engine {
         let folding = status.cgroups.note();
         drop(status);
         self.told.tell(figures.notes.iter().cloned().chain(folding));
+        for (path, kill) in
+            figures.cgroups.iter().flat_map(|(path, it)| it.oom_kills.iter().map(move |kill| (path, kill))).take(8)
+        {
+            let fate = if self.exports.is_empty() {
+                "give --output-dir to keep its profile"
+            } else {
+                "its profile is being exported"
+            };
+            say(&format!("note: process {} in {} was killed for memory; {fate}", kill.pid, figures.cgroup_name(path)));
+        }
         self.pieces.send(piece.into(), Cut { notes: self.budget.notes().collect(), ..cut })
     }
 

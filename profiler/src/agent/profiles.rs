@@ -63,11 +63,11 @@ impl Interval {
         }
     }
 
-    fn profile(&self) -> Option<&Profile> {
+    fn finish(self) -> Option<Arc<Profile>> {
         match self {
             Self::Empty => None,
             Self::Piece(piece) => Some(piece),
-            Self::Sum(sum) => Some(&sum.profile),
+            Self::Sum(sum) => Some(Arc::new(sum.finish())),
         }
     }
 }
@@ -114,8 +114,8 @@ impl Profiles {
             }
             lock(&self.status).incompletely_named = self.namer.incomplete;
             if cut.ends_interval {
-                if let Some(interval) = std::mem::take(&mut self.interval).profile() {
-                    self.exports.iter().for_each(|export| export.offer(interval));
+                if let Some(interval) = std::mem::take(&mut self.interval).finish() {
+                    self.exports.iter().for_each(|export| export.offer(&interval));
                 }
                 crate::heap::trim();
             }
@@ -146,6 +146,6 @@ impl Profiles {
 
 impl Watcher {
     fn answer(self) {
-        let _ = self.client.reply.send(self.sum.profile);
+        let _ = self.client.reply.send(self.sum.finish());
     }
 }

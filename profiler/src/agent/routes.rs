@@ -37,6 +37,7 @@ type Refusal = (StatusCode, String);
 
 pub struct Routes {
     token: Option<String>,
+    samples_memory: bool,
     status: Arc<Mutex<Status>>,
     engine: mpsc::Sender<Request>,
     exports: Vec<Arc<Export>>,
@@ -162,7 +163,15 @@ impl Routes {
         exports: Vec<Arc<Export>>,
     ) -> Self {
         let [scrapes, profiles] = [(); 2].map(|()| Arc::new(Semaphore::new(MOST_AT_ONCE as usize)));
-        Self { token: settings.token.clone(), status, engine, exports, scrapes, profiles }
+        Self {
+            token: settings.token.clone(),
+            samples_memory: settings.plan.samples_memory(),
+            status,
+            engine,
+            exports,
+            scrapes,
+            profiles,
+        }
     }
 
     pub async fn answer(&self, request: Parts) -> Response {
@@ -188,7 +197,11 @@ impl Routes {
             "/metrics" => self.metrics().await,
             "/healthz" => self.health().await,
             "/debug/pprof/profile" => self.profile(request.uri.query().unwrap_or_default()).await,
-            _ => Err((StatusCode::NOT_FOUND, "there are /, /metrics, /healthz and /debug/pprof/profile".into())),
+            "/debug/pprof/heap" => self.heap(request.uri.query().unwrap_or_default()).await,
+            _ => Err((
+                StatusCode::NOT_FOUND,
+                "there are /, /metrics, /healthz, /debug/pprof/profile and /debug/pprof/heap".into(),
+            )),
         }
     }
 
@@ -225,13 +238,32 @@ impl Routes {
 
     async fn profile(&self, query: &str) -> Result<Response, Refusal> {
         let (length, wanted) = parse_query(query).map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
+        self.pprof(length, wanted, call_clock_cpu).await
+    }
+
+    /// What is resident now.
+    async fn heap(&self, query: &str) -> Result<Response, Refusal> {
+        if !self.samples_memory {
+            return Err((StatusCode::NOT_FOUND, "this agent keeps no memory profile; start it with --memory".into()));
+        }
+        let (_, wanted) = parse_query(query).map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
+        self.pprof(Duration::ZERO, wanted, Profile::retain_levels).await
+    }
+
+    /// The profile of the next `length` of time, for the cgroup that is `wanted`, as `finish` leaves it.
+    async fn pprof(
+        &self,
+        length: Duration,
+        wanted: Option<String>,
+        finish: fn(&mut Profile),
+    ) -> Result<Response, Refusal> {
         let place = place(&self.profiles)?;
         let find = move || Ok((wanted.map(find_cgroup).transpose()?, place));
         let (cgroup, place) = aside(StatusCode::NOT_FOUND, find).await?;
         let mut profile = self.ask(|reply| Request::Profile(length, reply)).await?;
         let narrowed = move || {
             cgroup.inspect(|path| profile.retain_cgroup(path));
-            call_clock_cpu(&mut profile);
+            finish(&mut profile);
             Arc::new(profile)
         };
         Ok(response("application/octet-stream", render(Format::Pprof, View::default(), place, narrowed).await?))

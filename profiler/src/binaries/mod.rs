@@ -50,12 +50,23 @@ pub fn text(bytes: &[u8]) -> String {
 /// may be mangled or not.
 pub fn find_function(binary: &Arc<Binary>, name: &str) -> anyhow::Result<Vec<(u64, Site)>> {
     let path = &binary.module.path;
-    let sources = || Finder::default().sources(binary, false, &mut Notes::default());
-    let answer = Worker::default().ask(0, sources, Question::Function(name.trim().to_owned()), None);
-    summary::end_child();
-    match answer {
-        Ok(Answer::Function(found)) => found.map_err(|why| anyhow!("cannot probe `{name}` in {path}: {why}")),
-        Ok(_) => bail!("cannot read the symbols of {path}"),
-        Err(why) => bail!("cannot read the symbols of {path}: {why}"),
+    match ask_once(binary, Question::Function(name.trim().to_owned()))? {
+        Answer::Function(found) => found.map_err(|why| anyhow!("cannot probe `{name}` in {path}: {why}")),
+        _ => bail!("cannot read the symbols of {path}"),
     }
+}
+
+/// The same for all the functions of the allocator that `binary` has, if it has one.
+pub fn find_allocator(binary: &Arc<Binary>) -> anyhow::Result<image::Allocator> {
+    match ask_once(binary, Question::Allocator)? {
+        Answer::Allocator(found) => found.map_err(|why| anyhow!(why)),
+        _ => bail!("its symbols cannot be read"),
+    }
+}
+
+fn ask_once(binary: &Arc<Binary>, question: Question) -> anyhow::Result<Answer> {
+    let sources = || Finder::default().sources(binary, false, &mut Notes::default());
+    let answer = Worker::default().ask(0, sources, question, None);
+    summary::end_child();
+    answer.map_err(|why| anyhow!("cannot read the symbols of {}: {why}", binary.module.path))
 }

@@ -35,7 +35,7 @@ struct Type {
     kind: u32,
     entries: usize,
     has_bitfields: bool,
-    /// The type that this one refers to, for kinds that do.
+    /// The type that this one refers to, for kinds that do; a structure's size.
     inner: u32,
     /// Where its entries start.
     rest: usize,
@@ -147,6 +147,11 @@ impl<'a> Btf<'a> {
         })
     }
 
+    /// The size of a structure.
+    pub fn size(&self, structure: &str) -> Option<u32> {
+        Some(self.get(*self.structs.get(structure.as_bytes())?.first()?)?.inner)
+    }
+
     /// The offset of `structure.member.member`. A final `[CONSTANT]` indexes a member that is an array of pointers.
     pub fn offset(&self, path: &str) -> Option<u32> {
         let (path, element) = match path.split_once('[') {
@@ -193,6 +198,7 @@ mod tests {
         let btf = Btf::parse(&blob).unwrap();
         let offsets = ["s.a", "s.b", "s.c.b", "s.s[K]", "s.c[K]", "s.d", "x.a"].map(|path| btf.offset(path));
         assert_eq!(offsets, [Some(0), Some(8), Some(24), Some(56), None, None, None]);
+        assert_eq!(["s", "x"].map(|name| btf.size(name)), [Some(48), None]);
     }
 
     proptest! {

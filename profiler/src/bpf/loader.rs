@@ -165,7 +165,7 @@ impl Loader {
             function: &function,
             license: &declared.license,
             btf: self.btf.as_fd(),
-            hook: match (program.tracepoint, &declared.section, support::kernel_types()?) {
+            hook: match (program.tracepoint.filter(|_| !program.is_raw), &declared.section, support::kernel_types()?) {
                 (Some(name), _, types) => Some((bpf_attach_type::BPF_TRACE_RAW_TP, types.tracepoint(name)?)),
                 (None, ProgramSection::Iter { .. }, types) => Some((
                     bpf_attach_type::BPF_TRACE_ITER,

@@ -10,6 +10,7 @@ mod needs;
 mod object;
 mod record;
 mod remote;
+mod sampled_memory;
 mod shared;
 mod slots;
 mod successors;
@@ -31,7 +32,6 @@ use profiler_common::config::{Config, GROUP_SIZE, filter};
 use profiler_common::sources::{Cost, TIMED_EVERY};
 use profiler_common::tables::{self, Control, Cpu, GroupState, Page, Row};
 use profiler_common::threads::{Report, Thread};
-use zerocopy::FromBytes;
 
 pub use arenas::Arenas;
 pub use hash_map::HashMap;
@@ -40,8 +40,9 @@ pub use known::{Known, KnownSet};
 pub use loader::OPTIONAL;
 pub use needs::{Needs, Program};
 pub use object::Object;
-pub use record::{Record, SnapshotPart, VDSO};
+pub use record::{MemoryEvent, Record, SnapshotPart, VDSO};
 pub use remote::{RemoteSetup, RemoteWalker};
+pub use sampled_memory::SampledMemory;
 pub(crate) use shared::word;
 pub use shared::{Plain, Shared};
 pub use slots::Slots;
@@ -228,18 +229,21 @@ impl Kernel {
     }
 
     /// Goes through the target's threads, in a `mode` of `profiler_common::threads::sweep`.
-    pub fn sweep(&self, mode: u64, mut each: impl FnMut(Report)) -> Result<()> {
+    pub fn sweep(&self, mode: u64, each: impl FnMut(Report)) -> Result<()> {
         word!(self.control, 0, Control, sweep).store(mode, SeqCst);
         word!(self.control, 0, Control, sweep_ns).store(0, SeqCst);
-        let mut output = File::from(sys::iterate(self.object.program("sweep")?).context("BPF_ITER_CREATE")?);
+        self.iterate("sweep", each)
+    }
+
+    /// Has `program` go through all tasks, and calls `each` with what it writes.
+    fn iterate<T: Plain>(&self, program: &str, mut each: impl FnMut(T)) -> Result<()> {
+        let mut output = File::from(sys::iterate(self.object.program(program)?).context("BPF_ITER_CREATE")?);
         // The kernel has a buffer of eight pages. If a report did not fit there, it would run the program again for that thread.
-        let mut bytes = [0; 32 * size_of::<Report>()];
+        let mut bytes = vec![0; 32 * size_of::<T>()];
         loop {
             match output.read(&mut bytes) {
                 Ok(0) => return Ok(()),
-                Ok(len) => {
-                    bytes[..len].chunks(size_of::<Report>()).flat_map(Report::read_from_bytes).for_each(&mut each)
-                }
+                Ok(len) => bytes[..len].chunks(size_of::<T>()).flat_map(T::read_from_bytes).for_each(&mut each),
                 // The kernel takes a break after many tasks with no output.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error).context("cannot go through the threads"),

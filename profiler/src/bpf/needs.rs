@@ -8,11 +8,13 @@ pub struct Program {
     pub(super) name: &'static str,
     /// Where the loader attaches it. Other programs are linked to perf events, or run from userspace.
     pub(super) tracepoint: Option<&'static str>,
+    /// It gets the tracepoint's arguments as plain numbers, and not with their types.
+    pub(super) is_raw: bool,
 }
 
 impl Program {
     pub(super) const fn unattached(name: &'static str) -> Self {
-        Self { name, tracepoint: None }
+        Self { name, tracepoint: None, is_raw: false }
     }
 }
 
@@ -32,7 +34,13 @@ impl Needs {
 
     /// A program on a BTF tracepoint. Programs on one tracepoint run in the order in which they were asked for.
     pub fn tracepoint(&mut self, tracepoint: &'static str, program: &'static str) -> &mut Self {
-        self.programs.push(Program { name: program, tracepoint: Some(tracepoint) });
+        self.programs.push(Program { name: program, tracepoint: Some(tracepoint), is_raw: false });
+        self
+    }
+
+    /// The same for a raw tracepoint program, which can do arithmetic on the pointers among its arguments.
+    pub fn raw_tracepoint(&mut self, tracepoint: &'static str, program: &'static str) -> &mut Self {
+        self.programs.push(Program { name: program, tracepoint: Some(tracepoint), is_raw: true });
         self
     }
 

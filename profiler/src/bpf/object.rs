@@ -63,7 +63,7 @@ impl Object {
         })?;
         for loaded in all {
             if let Some(tracepoint) = loaded.program.tracepoint {
-                let link = sys::attach(loaded.fd.as_fd());
+                let link = sys::attach(loaded.fd.as_fd(), loaded.program.is_raw.then_some(tracepoint));
                 self.links.push(link.with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?);
             }
             self.programs.insert(loaded.program.name, Arc::new(loaded));

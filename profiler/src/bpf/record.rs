@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::records::{CgroupName, CodeRange, FileMapping, Header, kind, unfinished};
 use profiler_common::runtimes::FrameKind;
+use profiler_common::sources::memory::{Sample, Usage, event};
 use zerocopy::FromBytes;
 
 use super::Plain;
@@ -67,6 +68,18 @@ pub enum Record {
         pid: u32,
         change: u64,
     },
+    Memory(MemoryEvent),
+}
+
+/// See `profiler_common::sources::memory::event`. The first number is the id of a sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MemoryEvent {
+    Sampled(u64, Sample),
+    Freed(u64),
+    Void(u64),
+    Moved(u64, u64),
+    Ended(Usage),
+    Killed(Usage),
 }
 
 /// See `profiler_common::records::unfinished`.
@@ -123,6 +136,14 @@ impl Record {
             }
             kind::DRAIN_SOON => Self::DrainSoon,
             kind::PROCESS => Self::Process { pid: detail, change: id },
+            kind::MEMORY => Self::Memory(match detail {
+                event::SAMPLED => MemoryEvent::Sampled(id, Sample::read_from_bytes(body).ok()?),
+                event::FREED => MemoryEvent::Freed(id),
+                event::VOID => MemoryEvent::Void(id),
+                event::MOVED => MemoryEvent::Moved(id, u64::read_from_bytes(body).ok()?),
+                event::ENDED => MemoryEvent::Ended(Usage::read_from_bytes(body).ok()?),
+                _ => MemoryEvent::Killed(Usage::read_from_bytes(body).ok()?),
+            }),
             _ => return None,
         })
     }

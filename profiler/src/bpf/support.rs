@@ -58,6 +58,8 @@ fn read_types() -> Result<KernelTypes> {
         let find = |&name: &&str| match name {
             "" => Some(0),
             "PAGE_SHIFT" => Some(rustix::param::page_size().ilog2()),
+            "STRUCT_PAGE_SHIFT" => btf.size("page").filter(|size| size.is_power_of_two()).map(u32::ilog2),
+            _ if !name.contains('.') => btf.size(name),
             _ => btf.offset(name),
         };
         names

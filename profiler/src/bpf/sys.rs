@@ -121,9 +121,13 @@ pub fn load_program(request: &ProgramLoad, log: &mut [u8]) -> io::Result<OwnedFd
     }
 }
 
-/// Has `program` run at the BTF tracepoint that it was loaded for, until the result is closed.
-pub fn attach(program: BorrowedFd) -> io::Result<OwnedFd> {
-    open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32)
+/// Has `program` run at the raw tracepoint `name`, or else at the BTF tracepoint that it was loaded for, until the result is closed.
+pub fn attach(program: BorrowedFd, name: Option<&str>) -> io::Result<OwnedFd> {
+    let name = name.map(std::ffi::CString::new).transpose()?;
+    open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| {
+        attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+        attr.raw_tracepoint.name = name.as_ref().map_or(0, |name| name.as_ptr() as u64);
+    })
 }
 
 /// A file whose content is what the iterator `program` writes. The kernel runs that as the file is read.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::HashMap;
 use profiler_common::frame::{Frame, ObjectId};
-use profiler_common::records::{PATH_BYTES, stack};
+use profiler_common::records::{PATH_BYTES, change, stack};
 use profiler_common::runtimes::FrameKind;
+use tokio::sync::Notify;
 
 use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
 use super::unfinished::{Outcome, Snapshots};
-use crate::bpf::{Identifier, Kernel, Known, KnownSets, Record};
+use crate::bpf::{Identifier, Kernel, Known, KnownSets, MemoryEvent, Record};
 use crate::runtimes::native::Store;
 use crate::runtimes::{self, Description, Loaded};
 use crate::scope::cgroup::Hierarchy;
@@ -23,6 +24,7 @@ const OBJECT_BYTES: usize = 32 << 20;
 const CGROUP_BYTES: usize = 16 << 20;
 /// New stacks that make a drain due, since only a drain lets them be forgotten.
 const STACK_BYTES_PER_DRAIN: usize = STACK_BYTES / 16;
+const MEMORY_EVENTS_PER_DRAIN: usize = 8192;
 
 /// What a stack is taken to need once its walk has been finished.
 const FINISHED_BYTES: usize = 1024;
@@ -56,6 +58,10 @@ pub struct Catalog {
     /// The names so far of cgroups whose root has not arrived, last first.
     partial: HashMap<u64, Vec<(u64, String)>>,
     snapshots: Snapshots,
+    /// Those that have come since the last drain.
+    pub memory_events: Vec<MemoryEvent>,
+    /// It is signalled when one of them is a kill.
+    pub oom_kill: Arc<Notify>,
 }
 
 /// The entry for a file or for generated code. A stack can come before its file, if the ring had no room for that.
@@ -91,6 +97,8 @@ impl Catalog {
             cgroups,
             partial: HashMap::default(),
             snapshots: Snapshots::new(kernel.control.clone()),
+            memory_events: Vec::new(),
+            oom_kill: Arc::default(),
         })
     }
 
@@ -123,6 +131,7 @@ impl Catalog {
                 Record::File { id, pid, addresses, path } => {
                     let _ = self.code(id).path.set(path);
                     self.meet(id, pid, Some(addresses));
+                    changed(pid, change::MET_FILE);
                 }
                 Record::Generated { id, pid } => self.meet(id, pid, None),
                 Record::Object { id, kind, pid, description } => self.add_object(id, kind, pid, description),
@@ -132,12 +141,20 @@ impl Catalog {
                 Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
                 Record::DrainSoon => wants_drain = true,
                 Record::Process { pid, change } => changed(pid, change),
+                Record::Memory(event) => {
+                    self.memory_events.push(event);
+                    if matches!(event, MemoryEvent::Killed(_)) {
+                        self.oom_kill.notify_one();
+                    }
+                }
             }
         }
         if let Some(files) = self.files.as_ref().filter(|_| !unfinished.is_empty()) {
             files.finish(unfinished);
         }
-        wants_drain || self.undrained_bytes > STACK_BYTES_PER_DRAIN
+        wants_drain
+            || self.undrained_bytes > STACK_BYTES_PER_DRAIN
+            || self.memory_events.len() > MEMORY_EVENTS_PER_DRAIN
     }
 
     fn add_object(&mut self, id: ObjectId, kind: FrameKind, pid: u32, description: Box<[u8]>) {

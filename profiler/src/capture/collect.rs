@@ -25,6 +25,7 @@ const MOST_NOTES: usize = 64;
 impl Capture {
     /// Drains, after a sweep over the threads if a mode for that is given.
     pub(super) fn collect(&mut self, sweep: Option<u64>) -> Result<()> {
+        self.follow_memory(sweep >= Some(mode::CUT))?;
         let (last, sweep) = (sweep == Some(mode::LAST), sweep.filter(|_| self.kernel.wants("sweep")));
         // An agent has only seconds to deliver its last interval.
         let is_patient = last && !self.plan.on_demand;
@@ -71,6 +72,7 @@ impl Capture {
         if self.clock.drains_since_sweep >= 2
             && (self.clock.swept.elapsed() >= SWEEP_EVERY || self.catalog.is_crowded())
         {
+            self.keep_memory_keys();
             self.catalog.sweep(&self.kernel)?;
             self.read_throttling();
             (self.clock.swept, self.clock.drains_since_sweep) = (now, 0);
@@ -95,8 +97,11 @@ impl Capture {
         let wants_drain = self.catalog.receive(&mut self.kernel, |pid, change| {
             self.trackers.iter_mut().for_each(|tracker| tracker.process_changed(pid, change));
         });
-        let members =
-            Members { pids: &|| self.scopes.processes(&self.plan.target), whole_host: self.scopes.whole_host };
+        let members = Members {
+            pids: &|| self.scopes.processes(&self.plan.target),
+            whole_host: self.scopes.whole_host,
+            command: None,
+        };
         self.trackers.iter_mut().for_each(|tracker| tracker.after_records(&self.kernel, &members));
         wants_drain
     }

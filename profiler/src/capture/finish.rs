@@ -15,6 +15,7 @@ impl Capture {
     /// All drains since the last call. Consecutive intervals have no gap and no overlap.
     pub fn take_interval(&mut self) -> RawInterval {
         self.read_throttling();
+        self.enter_memory();
         let mut fresh = RawInterval::new(&self.layout, &self.meter.counters.counters, &self.plan);
         fresh.profile.notes.clone_from(&self.notes);
         let mut interval = std::mem::replace(&mut self.interval, fresh);

@@ -10,7 +10,7 @@ use super::plan::{Plan, Weight};
 use super::scopes::{Scope, Scopes};
 use crate::event;
 use crate::perf::{Counter, Counters};
-use crate::profile::{Resource, Status};
+use crate::profile::{Kind, Resource, Status};
 use crate::sources::{self, Description, Part, Source, Span};
 use crate::usage::Usage;
 
@@ -44,18 +44,23 @@ pub struct Weighed {
     pub has_histogram: bool,
     /// The marker that ends each of its stacks.
     pub state: Option<&'static str>,
+    pub kind: Kind,
 }
 
 impl Weighed {
+    pub fn is_memory(&self) -> bool {
+        self.unit == sources::RESIDENT.unit
+    }
+
     fn by(source: &Source, part: &Part, plan: &Plan) -> Self {
         let Description { unit, threshold, events, always_takes_stacks, .. } = *source.description;
         let threshold = match plan.min_weight {
             _ if events.is_none() && !plan.span_stacks && !always_takes_stacks => NO_STACKS,
-            Some(least) if part.leaf.is_none() => least.min(NO_STACKS - 1),
+            Some(least) if part.leaf.is_none() && unit != sources::RESIDENT.unit => least.min(NO_STACKS - 1),
             _ => threshold,
         };
         let key = part.key.unwrap_or(&source.key).into();
-        Self { key, unit, threshold, has_histogram: part.has_histogram, state: part.leaf }
+        Self { key, unit, threshold, has_histogram: part.has_histogram, state: part.leaf, kind: part.kind }
     }
 }
 
@@ -128,6 +133,7 @@ impl Layout {
                 threshold: plan.min_weight.unwrap_or(0),
                 has_histogram: true,
                 state: None,
+                kind: Kind::Sum,
             };
             layout.weights.push(match (source_of_group.get(&leader.request_group), &plan.weight) {
                 (Some(source), _) => {
@@ -178,7 +184,7 @@ impl Layout {
         };
         sources::ALL
             .iter()
-            .chain(&[&sources::WALL, &sources::THREADS])
+            .chain(sources::IMPLIED)
             .map(move |&kind| (kind, of_kind(kind)))
             .filter(|(_, spans)| !spans.is_empty())
     }

@@ -10,9 +10,11 @@ mod interval;
 mod kept;
 mod late_tables;
 mod layout;
+mod memory;
 mod meter;
 mod opener;
 mod plan;
+mod proportion;
 mod scopes;
 mod settings;
 mod sleepers;
@@ -41,6 +43,7 @@ pub use files::{Code, Found};
 pub use interval::{RawInterval, Shown};
 use late_tables::Awaited;
 use layout::Layout;
+use memory::Memory;
 use meter::Meter;
 pub use plan::{Attribute, Plan, Tuning, Unwind, Weight};
 use scopes::Scopes;
@@ -65,6 +68,7 @@ pub struct Capture {
     trackers: Vec<Box<dyn Tracker>>,
     /// There is one if open waits take stacks.
     sleepers: Option<Sleepers>,
+    memory: Option<Memory>,
     awaited: Awaited,
     interval: RawInterval,
     containers: container::Names,
@@ -189,6 +193,12 @@ impl Capture {
         };
         let group_states = 0..self.kernel.group_state(self.kernel.possible_cpus, 0);
         self.interval.profile.samples.seen + group_states.flat_map(seen).sum::<u64>()
+    }
+
+    /// Ready when a process of the target has been killed for memory. The next interval to end has what it held.
+    pub fn oom_kill(&self) -> impl Future<Output = ()> + use<> {
+        let signal = self.catalog.oom_kill.clone();
+        async move { signal.notified().await }
     }
 
     /// Whether the target was a list of cgroups, and all have been removed.

@@ -7,7 +7,7 @@ use crate::event;
 use crate::perf::Rate;
 use crate::runtimes::Chosen;
 use crate::scope::Target;
-use crate::sources::Source;
+use crate::sources::{RESIDENT, Source};
 
 /// Everything that decides a capture.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Plan {
     pub counts_only: bool,
     pub rate: Option<Rate>,
     pub weight: Option<Weight>,
-    /// Latency sources. Some add events of their own.
+    /// Sources of latency and memory. Some add events of their own.
     pub latency: Vec<Source>,
     /// Each thread's elapsed time is counted too.
     pub wall: bool,
@@ -65,6 +65,10 @@ impl Plan {
             tuning,
         }
     }
+
+    pub fn samples_memory(&self) -> bool {
+        self.latency.iter().any(|source| source.key == RESIDENT.name)
+    }
 }
 
 /// How stacks are walked, and the bounds on memory.
@@ -78,6 +82,8 @@ pub struct Tuning {
     /// Rows in one profile, and the memory for them and their stacks.
     pub max_stacks: usize,
     pub stack_bytes: usize,
+    /// Samples of memory that are followed at once.
+    pub memory_samples: u32,
     /// The longest time between drains, if not the default.
     pub drain_every: Option<Duration>,
     /// An eBPF object to load instead of the built-in one.

@@ -93,14 +93,14 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
         possible_cpus: load.possible_cpus,
         ring_bytes: ring.clamp(1 << 20, 64 << 20).next_power_of_two() as u32,
         scopes: scopes.masks(),
-        needs: needs(layout, &config, load.possible_cpus),
+        needs: needs(layout, &config, load.possible_cpus, plan.tuning.memory_samples),
         object: plan.tuning.object.clone(),
     };
     (config, setup)
 }
 
 /// The programs and maps of this capture. No others are loaded.
-fn needs(layout: &Layout, config: &Config, possible_cpus: u32) -> Needs {
+fn needs(layout: &Layout, config: &Config, possible_cpus: u32, memory_samples: u32) -> Needs {
     let mut needs = Needs::default();
     for reader in layout.readers.iter().filter(|reader| reader.samples) {
         needs.program(reader.program());
@@ -117,7 +117,7 @@ fn needs(layout: &Layout, config: &Config, possible_cpus: u32) -> Needs {
     }
     let clock = layout.plain_clock();
     for (kind, spans) in layout.spans_by_kind() {
-        (kind.needs)(&Request { spans: &spans, config, possible_cpus, clock }, &mut needs);
+        (kind.needs)(&Request { spans: &spans, config, possible_cpus, clock, memory_samples }, &mut needs);
     }
     needs
 }

@@ -12,6 +12,7 @@ use super::catalog::Catalog;
 use super::files::Job;
 use super::late_tables::{Awaited, LateTables};
 use super::layout::{self, Layout};
+use super::memory::Memory;
 use super::meter::Meter;
 use super::scopes::Scopes;
 use super::settings::{self, Load};
@@ -23,7 +24,7 @@ use crate::event;
 use crate::perf::{Counters, Request, Sampling};
 use crate::profile::Profile;
 use crate::scope::{Target, cpus};
-use crate::sources::{Description, Members, Source, WALL};
+use crate::sources::{Description, Members, Source, WALL, resident};
 
 /// The longest that sampling waits for the unwind tables of what already runs.
 const TABLES_WAIT: Duration = Duration::from_secs(10);
@@ -105,6 +106,7 @@ impl Capture {
         }
         crate::heap::trim();
         capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
+        capture.begin_memory()?;
         capture.meter.enable()?;
         capture.kernel.set_running(true);
         if capture.kernel.wants("sweep") {
@@ -123,6 +125,9 @@ impl Capture {
         let opened = Opened::new(plan);
         let offsets = types.join().expect("reading BTF panicked")?.offsets;
         let Opened { plan, scopes, online, mut counters, layout } = opened?;
+        if plan.samples_memory() {
+            resident::check_kernel()?;
+        }
         let mut notes = std::mem::take(&mut counters.notes);
         let by_cgroup = scopes.filter == filter::CGROUPS;
         let cgroups = if layout.times_run_queue() || by_cgroup { scopes.cgroups() } else { Vec::new() };
@@ -150,6 +155,12 @@ impl Capture {
         }
         let sleepers =
             (config.span_stacks != 0 && kernel.wants("sweep")).then(|| Sleepers::start(&kernel)).transpose()?;
+        if config.pid_namespace != 0 && by_cgroup && plan.samples_memory() {
+            notes.push(
+                "processes outside the profiler's PID namespace are not listed, so their memory has no named rows"
+                    .into(),
+            );
+        }
         if config.pid_namespace != 0 && by_cgroup && kernel.wants("sweep") {
             notes.push(
                 "threads outside the profiler's PID namespace are not listed, and their waits count only once they end"
@@ -162,11 +173,13 @@ impl Capture {
             roots.iter().for_each(|&pid| kernel.follow(pid));
             (0..2).flat_map(|_| scopes.processes(&plan.target)).for_each(|pid| kernel.follow(pid));
         }
-        let members = Members { pids: &|| scopes.processes(&plan.target), whole_host: scopes.whole_host };
+        let command = if let Target::Command(program) = &plan.target { Some(&**program) } else { None };
+        let members = Members { pids: &|| scopes.processes(&plan.target), whole_host: scopes.whole_host, command };
         let start = |(kind, spans): (&Description, Vec<_>)| kind.start.map(|start| start(&kernel, &spans, &members));
         let trackers = layout.spans_by_kind().filter_map(start).collect::<Result<Vec<_>>>()?;
         notes.extend(trackers.iter().flat_map(|tracker| tracker.lasting_notes()).cloned());
         kernel.object.done_loading();
+        let memory = Memory::new(&kernel, &layout, plan.tuning.memory_samples)?;
         let meter = Meter::new(counters, &online, &layout, &kernel)?;
         let mut interval = RawInterval::new(&layout, &meter.counters.counters, &plan);
         interval.profile.notes.clone_from(&notes);
@@ -184,6 +197,7 @@ impl Capture {
             catalog,
             trackers,
             sleepers,
+            memory,
             awaited,
             interval,
             containers,

@@ -29,13 +29,25 @@ const ENDINGS: &[(&str, DiffFormat)] = &[
 Examples:
   profiler diff before.pb.gz after.pb.gz --per-second          did the deploy get slower?
   profiler diff main.pb.gz pr.pb.gz --fail-above 5 -o pr.md    a gate for CI, which exits with 3
-  profiler diff a.pb.gz b.pb.gz --value runq --percentile 99   did the tail grow?")]
+  profiler diff a.pb.gz b.pb.gz --value runq --percentile 99   did the tail grow?
+  profiler diff DIR DIR --base-until 1h --value resident       what holds more memory than an hour ago?")]
 pub struct Args {
     /// The profile from before: a saved profile, another tool's pprof or folded file, or a directory of them
     base: PathBuf,
 
-    /// The profile from after
+    /// The profile from after. --since and --until choose among its files
     new: PathBuf,
+
+    /// From BASE, only files whose capture began at or after TIME, which is written as for --since
+    #[arg(long, value_name = "TIME", value_parser = saved::time_from_now, allow_hyphen_values = true)]
+    base_since: Option<u64>,
+
+    /// From BASE, only files whose capture began before TIME
+    #[arg(long, value_name = "TIME", value_parser = saved::time_from_now, allow_hyphen_values = true)]
+    base_until: Option<u64>,
+
+    #[command(flatten)]
+    window: saved::Window,
 
     /// The event or source to compare, or `samples` [default: the first in BASE]
     #[arg(long, value_name = "NAME")]
@@ -111,14 +123,23 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Err(super::Usage(message).into());
     }
     let outputs = Outputs::open(&args.output, args.format, ENDINGS, |_| DiffFormat::Table)?;
-    let read = |path: &PathBuf| {
-        let mut profile = saved::read(std::slice::from_ref(path), &saved::Window::default())?;
+    let read = |path: &PathBuf, window: &saved::Window| {
+        let mut profile = saved::read(std::slice::from_ref(path), window)?;
         if let Some(cgroup) = &args.cgroup {
             saved::narrow(&mut profile, cgroup).with_context(|| path.display().to_string())?;
         }
         anyhow::Ok(profile)
     };
-    let (base, new) = (read(&args.base)?, read(&args.new)?);
+    let (base, new) = (
+        read(&args.base, &saved::Window { since: args.base_since, until: args.base_until }).map_err(|error| {
+            if args.base_since.or(args.base_until).is_some() {
+                error.context("--base-since and --base-until")
+            } else {
+                error
+            }
+        })?,
+        read(&args.new, &args.window)?,
+    );
     let (base, new) = (base.showing(args.frames), new.showing(args.frames));
     let question = Question {
         value: args.value,

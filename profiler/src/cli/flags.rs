@@ -166,6 +166,10 @@ pub struct TuningArgs {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub stack_memory: Option<u64>,
 
+    /// The most samples of memory that are followed at once. Past that, memory is sampled more thinly [default: 65536]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(64..=1 << 22))]
+    pub memory_samples: Option<u32>,
+
     /// The longest time between two drains of the kernel's sums [default: 1s; 5s in serve, where a scrape drains too;
     /// 10s where samples carry counts]
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
@@ -185,6 +189,7 @@ impl TuningArgs {
             table_rows: self.table_rows,
             max_stacks: self.max_stacks.unwrap_or(500_000),
             stack_bytes: self.stack_memory.unwrap_or(1 << 30) as usize,
+            memory_samples: self.memory_samples.unwrap_or(65_536),
             drain_every: self.drain_interval,
             object: self.ebpf_object.clone(),
         }

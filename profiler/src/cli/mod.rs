@@ -6,6 +6,7 @@ mod flags;
 mod intervals;
 mod latency;
 mod list;
+mod memory;
 mod outputs;
 mod record;
 mod report;
@@ -28,7 +29,7 @@ use log::LevelFilter;
 use crate::text::printable;
 use crate::usage::Usage;
 
-/// Profile whole containers: which code spends the cycles, how long each container waits, and in which code.
+/// Profile whole containers: which code spends the cycles, which code waits, and which code holds the memory.
 #[derive(Parser)]
 #[command(name = "profiler", version)]
 struct Cli {
@@ -45,6 +46,7 @@ enum Command {
     Record(record::Args),
     Stat(stat::Args),
     Latency(latency::Args),
+    Memory(memory::Args),
     Threads(threads::Args),
     Serve(Box<serve::Args>),
     Report(report::Args),
@@ -53,7 +55,7 @@ enum Command {
     List(list::Args),
     Doctor(doctor::Args),
     /// Removes the uprobe definitions of the profiler that started it, once that has ended.
-    #[command(name = crate::sources::function::CLEANER_SUBCOMMAND, hide = true)]
+    #[command(name = crate::sources::probes::CLEANER_SUBCOMMAND, hide = true)]
     ProbeCleaner {
         group: String,
     },
@@ -70,6 +72,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Record(args) => record::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Latency(args) => latency::run(args),
+        Command::Memory(args) => memory::run(args),
         Command::Threads(args) => threads::run(args),
         Command::Serve(_) => serve::run(),
         Command::Report(args) => report::run(args),
@@ -78,7 +81,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::List(args) => list::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::ProbeCleaner { group } => {
-            crate::sources::function::clean_up_after_parent(&group).map(|()| ExitCode::SUCCESS)
+            crate::sources::probes::clean_up_after_parent(&group).map(|()| ExitCode::SUCCESS)
         }
     }
 }

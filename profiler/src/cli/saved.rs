@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::{Timestamp, ZonedDateTime, civil};
 
 use crate::formats::load;
-use crate::profile::{OpenAtEnd, Profile, is_within, time_covered};
+use crate::profile::{Levels, Profile, is_within, time_covered};
 
 /// The endings of the files that a directory stands for.
 const ENDINGS: &[&str] = &[".pb.gz", ".pprof", ".folded"];
@@ -19,11 +19,11 @@ pub struct Window {
     /// Only files whose capture began at or after TIME: `15m` ago, `14:30` today, `2026-03-01 14:30` in local time, or
     /// `2026-03-01T14:30:00Z`
     #[arg(long, value_name = "TIME", value_parser = time_from_now, allow_hyphen_values = true)]
-    since: Option<u64>,
+    pub since: Option<u64>,
 
     /// Only files whose capture began before TIME
     #[arg(long, value_name = "TIME", value_parser = time_from_now, allow_hyphen_values = true)]
-    until: Option<u64>,
+    pub until: Option<u64>,
 }
 
 impl Window {
@@ -36,7 +36,7 @@ impl Window {
     }
 }
 
-fn time_from_now(text: &str) -> Result<u64, &'static str> {
+pub fn time_from_now(text: &str) -> Result<u64, &'static str> {
     time(text, &ZonedDateTime::now())
         .ok_or("expected a time such as `15m`, `14:30`, `2026-03-01 14:30` or `2026-03-01T14:30:00Z`")
 }
@@ -63,7 +63,7 @@ fn time(text: &str, now: &ZonedDateTime) -> Option<u64> {
 /// The sum of the profiles at `paths`, each a file or a directory of them, that began within `window`.
 pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
     let mut sum: Option<Profile> = None;
-    let (mut spans, mut open) = (Vec::new(), OpenAtEnd::default());
+    let (mut spans, mut levels) = (Vec::new(), Levels::default());
     for given in paths {
         for path in files(given)? {
             if window.is_set() && path.is_file() && load::start_ns(&path).is_some_and(|start| !window.holds(start)) {
@@ -83,7 +83,7 @@ pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
                 continue;
             }
             spans.push((profile.start_ns, profile.duration_ns));
-            open.add(&profile);
+            levels.add(&profile);
             match &mut sum {
                 Some(sum) => {
                     add(sum, &profile).with_context(|| format!("cannot add {} to the others", path.display()))?
@@ -93,7 +93,7 @@ pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
         }
     }
     let mut sum = sum.context("no file's capture began in that time; widen --since and --until")?;
-    open.replace_in(&mut sum);
+    levels.replace_in(&mut sum);
     Ok(Profile { duration_ns: time_covered(spans), ..sum })
 }
 
@@ -103,7 +103,7 @@ fn add(sum: &mut Profile, profile: &Profile) -> Result<()> {
     }
     let new = profile.columns.iter().filter(|column| sum.columns.iter().all(|known| known.key != column.key));
     load::limit(sum.columns.len() + new.count(), load::MOST_COLUMNS, "kinds of value together with them")?;
-    sum.merge(profile);
+    sum.merge_sums(profile);
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use crate::agent::export::{Export, receiver};
 use crate::agent::{self, Settings};
 use crate::capture::Plan;
 use crate::scope::Target;
-use crate::sources::Source;
+use crate::sources::{RESIDENT, Source};
 use crate::usage::Usage;
 
 const PORT: u16 = 9742;
@@ -81,6 +81,10 @@ pub struct Args {
     /// Also count each thread's elapsed time by stack: running, runnable and blocked
     #[arg(long, help_heading = "Events")]
     wall: bool,
+
+    /// Also keep resident memory by stack, and end an interval at once at an OOM kill
+    #[arg(long, help_heading = "Events")]
+    memory: bool,
 
     /// Also sum the waits by stack
     #[arg(long, help_heading = "Events")]
@@ -210,8 +214,10 @@ pub fn run() -> Result<ExitCode> {
     let mut args: Args = settings::gather("serve")?;
     args.tuning.max_stacks.get_or_insert(MAX_STACKS);
     args.tuning.stack_memory.get_or_insert(STACK_MEMORY);
+    let mut latency = Source::parse_list(&args.latency.join(",")).map_err(Usage)?;
+    latency.extend(args.memory.then(|| Source::implied(&RESIDENT)));
     let plan = Plan {
-        latency: Source::parse_list(&args.latency.join(",")).map_err(Usage)?,
+        latency,
         rate: args.rate.rate(),
         wall: args.wall,
         sample_stacks: true,

@@ -9,7 +9,7 @@ use anyhow::Result;
 use profiler_common::bucket;
 use serde::{Serialize, Serializer};
 
-use crate::profile::{Cgroup, Container, Functions, Histogram, OpenWaits, Profile, Stack, Sums};
+use crate::profile::{Cgroup, Container, Functions, Histogram, Memory, OomKill, OpenWaits, Profile, Stack, Sums};
 
 const VERSION: u32 = 1;
 
@@ -23,6 +23,10 @@ struct CgroupRow<'a> {
     block_waited_behind: &'a BTreeMap<Arc<str>, u64>,
     throttled_ns: Option<u64>,
     processes: &'a BTreeMap<u32, Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory: &'a Option<Memory>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    oom_kills: &'a Vec<OomKill>,
 }
 
 /// A histogram with its percentiles and the bounds of its buckets.
@@ -105,8 +109,18 @@ impl<'a> HistogramRow<'a> {
 }
 
 fn cgroup_row<'a>((path, cgroup): (&'a Arc<str>, &'a Cgroup)) -> CgroupRow<'a> {
-    let Cgroup { container, values, histograms, waited_behind, block_waited_behind, open, throttled_ns, processes } =
-        cgroup;
+    let Cgroup {
+        container,
+        values,
+        histograms,
+        waited_behind,
+        block_waited_behind,
+        open,
+        throttled_ns,
+        processes,
+        memory,
+        oom_kills,
+    } = cgroup;
     let histograms =
         histograms.iter().map(|(key, histogram)| (&**key, HistogramRow::new(histogram, open.get(key)))).collect();
     CgroupRow {
@@ -118,6 +132,8 @@ fn cgroup_row<'a>((path, cgroup): (&'a Arc<str>, &'a Cgroup)) -> CgroupRow<'a> {
         block_waited_behind,
         throttled_ns: *throttled_ns,
         processes,
+        memory,
+        oom_kills,
     }
 }
 

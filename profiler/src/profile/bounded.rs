@@ -1,6 +1,6 @@
 //! Adding up consecutive profiles within a limit on memory.
 
-use super::{Frame, FrameId, OpenAtEnd, Profile, Samples, Stack, add};
+use super::{Frame, FrameId, Levels, Profile, Samples, Stack, add};
 
 /// What a row and a frame take besides their values and frame ids, on average.
 const BYTES_PER_ROW: usize = 192;
@@ -9,7 +9,8 @@ const BYTES_PER_FRAME: usize = 192;
 /// A sum that goes on counting when it has no room for more stacks.
 #[derive(Default)]
 pub struct BoundedSum {
-    pub profile: Profile,
+    profile: Profile,
+    levels: Levels,
     bytes: usize,
 }
 
@@ -17,20 +18,18 @@ impl BoundedSum {
     /// Adds the profile that follows those so far. Past `most_bytes`, new stacks keep their values under
     /// [`Frame::TABLE_FULL`], and their samples count as dropped.
     pub fn add(&mut self, next: &Profile, most_bytes: usize) {
-        let Self { profile, bytes } = self;
-        // The profiles are consecutive, so their durations simply add up, and the open waits are the last one's.
+        let Self { profile, levels, bytes } = self;
+        // The profiles are consecutive, so their durations simply add up, and the levels are the last one's.
         // `merge_figures` would look for an overlap in their start times, and could find a false one if the wall clock
         // was set between them.
         let start_ns = if profile.start_ns == 0 { next.start_ns } else { profile.start_ns };
         let duration_ns = profile.duration_ns.saturating_add(next.duration_ns);
         let columns = profile.merge_figures(next);
         (profile.start_ns, profile.duration_ns) = (start_ns, duration_ns);
-        let mut open = OpenAtEnd::default();
-        open.add(next);
-        open.replace_in(profile);
+        levels.add_next(next);
 
         let mut ids: Vec<Option<FrameId>> = vec![None; next.frames.len()];
-        for (stack, sums) in &next.stacks {
+        for (stack, sums) in next.stacks.iter().filter(|(_, sums)| sums.has_any_of(&columns)) {
             // A row that is only a marker, such as `[unsampled]`, is always kept: moving it to `[table full]` would
             // save nothing.
             let has_room = *bytes < most_bytes || stack.pid == 0 && stack.frames.len() == 1;
@@ -57,8 +56,15 @@ impl BoundedSum {
         if *bytes >= most_bytes {
             // Only a process that has a row needs its name.
             let pids: foldhash::HashSet<u32> = profile.stacks.keys().map(|stack| stack.pid).collect();
-            profile.cgroups.values_mut().for_each(|cgroup| cgroup.processes.retain(|pid, _| pids.contains(pid)));
+            for (path, cgroup) in &mut profile.cgroups {
+                cgroup.processes.retain(|pid, _| pids.contains(pid) || next.process_memory(path, *pid).is_some());
+            }
         }
+    }
+
+    pub fn finish(mut self) -> Profile {
+        self.levels.replace_in(&mut self.profile);
+        self.profile
     }
 }
 
@@ -78,8 +84,8 @@ mod tests {
                 (Profile { start_ns, duration_ns: 10, ..Profile::default() }, OpenWaits { count, oldest_ns: 7 });
             next.cgroups.entry("/a".into()).or_default().open.insert("offcpu".into(), waits);
             bounded.add(&next, 1000);
-            assert_eq!(bounded.profile.cgroups["/a"].open["offcpu"], waits);
         }
+        assert_eq!(bounded.finish().cgroups["/a"].open["offcpu"], OpenWaits { count: 3, oldest_ns: 7 });
     }
 
     proptest! {

@@ -131,7 +131,7 @@ mod tests {
 
     /// From root to leaf. `k:` marks the kernel's frames, and `m:` a runtime's.
     fn profile_of(stacks: &[&str]) -> Profile {
-        let column = Column { key: Column::WALL.into(), unit: "ns".into(), estimate: true, samples: 0, min_weight: 0 };
+        let column = Column { key: Column::WALL.into(), unit: "ns".into(), estimate: true, ..Column::default() };
         let mut profile = Profile { columns: vec![column], ..Profile::default() };
         for stack in stacks {
             let frame = |name: &str| match name.split_at_checked(2) {

@@ -3,32 +3,39 @@
 use std::collections::BTreeMap;
 
 use super::filter::is_within;
-use super::{Cgroup, Column, Event, FrameId, Profile, Samples, Stack, Status, Sums, Target, add};
+use super::{Cgroup, Column, Event, FrameId, Kind, Levels, Profile, Samples, Stack, Status, Sums, Target, add};
 
 impl Profile {
     /// Adds `other`, matching columns and events by key. Takes time in proportion to `other`, unless it brings a new
-    /// column.
+    /// column or there are levels.
     ///
     /// The duration becomes the time that the two cover: an overlap counts once, and a gap does not count. A profile
     /// records only its start and duration, not its gaps. So the result is exact when profiles are added in the order
-    /// of their starts and none overlap after a gap. The same holds for open waits. [`time_covered`] and
-    /// [`OpenAtEnd`](super::OpenAtEnd) need neither.
+    /// of their starts and none overlap after a gap. The same holds for levels. [`time_covered`] and [`Levels`] need neither.
     pub fn merge(&mut self, other: &Profile) {
+        let mut levels = Levels::default();
+        [&*self, other].into_iter().for_each(|profile| levels.add(profile));
+        self.merge_sums(other);
+        levels.replace_in(self);
+    }
+
+    /// Adds all of `other` but its levels.
+    pub fn merge_sums(&mut self, other: &Profile) {
         let columns = self.merge_figures(other);
+        self.add_stacks(other, &columns);
+    }
+
+    /// Adds the stacks of `other`. `columns` has our index for each of its columns that is wanted.
+    pub(super) fn add_stacks(&mut self, other: &Profile, columns: &[Option<usize>]) {
         let mut ids: Vec<Option<FrameId>> = vec![None; other.frames.len()];
-        for (stack, sums) in &other.stacks {
+        for (stack, sums) in other.stacks.iter().filter(|(_, sums)| sums.has_any_of(columns)) {
             let frames = self.copy_frames(other, stack.frames.iter(), &mut ids);
-            self.add_sums(Stack { frames, ..stack.clone() }, sums, &columns);
+            self.add_sums(Stack { frames, ..stack.clone() }, sums, columns);
         }
     }
 
-    /// Adds all of `other` but its stacks, and gives our index for each of its columns.
-    pub(super) fn merge_figures(&mut self, other: &Profile) -> Vec<usize> {
-        // Open waits are a level: of two profiles that follow one another, the later one's count.
-        let (is_earlier, is_later) = (other.ends_before(self), self.ends_before(other));
-        if is_later {
-            self.cgroups.values_mut().for_each(|cgroup| cgroup.open.clear());
-        }
+    /// Adds all of `other` but its stacks and its levels, and gives our index for each of its columns that is a sum.
+    pub(super) fn merge_figures(&mut self, other: &Profile) -> Vec<Option<usize>> {
         self.merge_time(other);
         self.target.merge(&other.target);
         for event in &other.events {
@@ -41,19 +48,21 @@ impl Profile {
         self.samples.merge(&other.samples);
         self.neighbours.extend(other.neighbours.clone());
         for (path, cgroup) in &other.cgroups {
-            let own = self.cgroups.entry(path.clone()).or_default();
-            let kept = is_earlier.then(|| own.open.clone());
-            own.merge(cgroup);
-            own.open = kept.unwrap_or_else(|| std::mem::take(&mut own.open));
+            self.cgroups.entry(path.clone()).or_default().merge_sums(cgroup);
         }
-        other.columns.iter().map(|column| self.merge_column(column)).collect()
+        other
+            .columns
+            .iter()
+            .map(|column| Some(self.merge_column(column)).filter(|_| column.kind == Kind::Sum))
+            .collect()
     }
 
     /// Adds `sums`, whose values are of these `columns`, to the row of `stack`.
-    pub(super) fn add_sums(&mut self, stack: Stack, sums: &Sums, columns: &[usize]) {
+    pub(super) fn add_sums(&mut self, stack: Stack, sums: &Sums, columns: &[Option<usize>]) {
         let own = self.sums_mut(stack);
         add(&mut own.samples, sums.samples);
-        columns.iter().zip(&sums.values).for_each(|(&column, &value)| add(&mut own.values[column], value));
+        let wanted = columns.iter().zip(&sums.values).filter_map(|(&column, &value)| Some((column?, value)));
+        wanted.for_each(|(column, value)| add(&mut own.values[column], value));
     }
 
     /// A key whose unit differs between the two profiles, then our unit and that of `other`. Such profiles should not
@@ -77,10 +86,6 @@ impl Profile {
         histograms.map(|(key, histogram)| (&**key, &*histogram.unit)).chain(columns)
     }
 
-    fn ends_before(&self, other: &Profile) -> bool {
-        self.start_ns != 0 && self.start_ns.saturating_add(self.duration_ns) <= other.start_ns
-    }
-
     fn merge_time(&mut self, other: &Profile) {
         let end = |profile: &Profile| profile.start_ns.saturating_add(profile.duration_ns);
         let (first, last) = (self.start_ns.min(other.start_ns), self.start_ns.max(other.start_ns));
@@ -94,6 +99,7 @@ impl Profile {
         if let Some(index) = self.columns.iter().position(|own| own.key == column.key) {
             self.columns[index].estimate |= column.estimate;
             self.columns[index].min_weight = self.columns[index].min_weight.max(column.min_weight);
+            self.columns[index].sample_bytes = self.columns[index].sample_bytes.max(column.sample_bytes);
             add(&mut self.columns[index].samples, column.samples);
             return index;
         }
@@ -115,6 +121,15 @@ pub fn time_covered(mut spans: Vec<(u64, u64)>) -> u64 {
         reached = from.max(start.saturating_add(length));
         reached - from
     }))
+}
+
+impl Sums {
+    /// Whether there is more to this row than values in the columns that are `None`.
+    pub(super) fn has_any_of(&self, columns: &[Option<usize>]) -> bool {
+        let has =
+            |wanted| columns.iter().zip(&self.values).any(|(column, &value)| value > 0 && column.is_some() == wanted);
+        self.samples > 0 || has(true) || !has(false)
+    }
 }
 
 impl Target {
@@ -156,6 +171,16 @@ impl Samples {
 impl Cgroup {
     /// Adds the figures of `other`. Its container, if it has one, replaces ours: a later name is a better one.
     pub fn merge(&mut self, other: &Self) {
+        self.merge_sums(other);
+        self.merge_levels(other);
+    }
+
+    pub(super) fn merge_levels(&mut self, other: &Self) {
+        other.open.iter().for_each(|(key, &open)| self.open.entry(key.clone()).or_default().merge(open));
+        other.memory.iter().for_each(|memory| self.memory.get_or_insert_default().merge(memory));
+    }
+
+    fn merge_sums(&mut self, other: &Self) {
         if other.container.is_some() {
             self.container.clone_from(&other.container);
         }
@@ -163,7 +188,7 @@ impl Cgroup {
         add_by_key(&mut self.values, &other.values);
         add_by_key(&mut self.waited_behind, &other.waited_behind);
         add_by_key(&mut self.block_waited_behind, &other.block_waited_behind);
-        other.open.iter().for_each(|(key, &open)| self.open.entry(key.clone()).or_default().merge(open));
+        self.oom_kills.extend(&other.oom_kills);
         for (key, histogram) in &other.histograms {
             self.histograms.entry(key.clone()).or_insert_with(|| histogram.emptied()).merge(histogram);
         }

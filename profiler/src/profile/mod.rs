@@ -8,8 +8,9 @@ mod frame;
 mod functions;
 mod histogram;
 mod idle;
+mod levels;
+mod memory;
 mod merge;
-mod open_waits;
 mod shown;
 mod summary;
 #[cfg(test)]
@@ -28,8 +29,9 @@ pub use filter::is_within;
 pub use frame::{Frame, FrameId, Language, Module, Place, Symbol};
 pub use functions::Functions;
 pub use histogram::Histogram;
+pub use levels::{Levels, OpenWaits};
+pub use memory::{Charged, Memory, OomKill, ProcessMemory, rest};
 pub use merge::time_covered;
-pub use open_waits::{OpenAtEnd, OpenWaits};
 pub use shown::Frames;
 pub use summary::{Measure, Ratio};
 
@@ -74,7 +76,7 @@ impl Target {
 }
 
 /// One kind of value that stacks carry.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     /// An event's key, a latency source as typed, or `weight`.
     pub key: String,
@@ -88,11 +90,55 @@ pub struct Column {
     /// Samples that weigh less than this have no stack in the profile.
     #[serde(default)]
     pub min_weight: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kind: Kind,
+    /// For memory, the mean of the bytes between two samples, which decides its sampling error.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sample_bytes: u64,
+}
+
+/// What a value is in the sum of profiles that follow one another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Their sum.
+    #[default]
+    Sum,
+    /// That of the last.
+    Level,
+    /// That of the one in which its total is highest.
+    Peak,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Column {
     /// The key of threads' elapsed time.
     pub const WALL: &str = "wall";
+    /// The keys of memory.
+    pub const RESIDENT: &str = "resident";
+    pub const RESIDENT_PEAK: &str = "resident-peak";
+    pub const ALLOCATED: &str = "allocated";
+    pub const LIVE: &str = "live";
+
+    /// For memory, the name of its type in pprof files and pushes. Viewers of heap profiles look for the first two.
+    pub fn heap_type(&self) -> Option<&'static str> {
+        let types = [
+            (Self::RESIDENT, "inuse_space"),
+            (Self::ALLOCATED, "alloc_space"),
+            (Self::RESIDENT_PEAK, "peak_space"),
+            (Self::LIVE, "live_space"),
+        ];
+        let is_it = |&(key, name): &(&str, &str)| self.unit == "bytes" && (self.key == key || self.key == name);
+        types.into_iter().find(is_it).map(|(_, name)| name)
+    }
+
+    /// Whether it is memory that this profiler has sampled.
+    pub fn is_memory(&self) -> bool {
+        self.sample_bytes > 0
+    }
 }
 
 /// The fate of every sample: `seen` = `kept` + all of `dropped`.
@@ -134,6 +180,10 @@ pub struct Cgroup {
     /// The names of its processes that have rows, by PID. A thread may have another name than its process.
     #[serde(default)]
     pub processes: BTreeMap<u32, Arc<str>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory: Option<Memory>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub oom_kills: Vec<OomKill>,
 }
 
 /// What cgroups wait behind each other for.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Cgroup, Container, Frame, FrameId, Histogram, Profile, Stack, Status, Sums, sum};
+use super::{Cgroup, Container, Frame, FrameId, Histogram, Kind, Profile, Stack, Status, Sums, rest, sum};
 
 /// The value that a report ranks and sizes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,12 +135,22 @@ impl Profile {
         &stack.frames[..stack.frames.len() - usize::from(self.state(stack).is_some())]
     }
 
+    /// The samples in a row. Those of memory that is held come and go, so they are not counted, but follow from its bytes.
+    pub fn samples_in(&self, sums: &Sums) -> u64 {
+        let held =
+            self.columns.iter().zip(&sums.values).filter(|(column, _)| column.is_memory() && column.kind != Kind::Sum);
+        held.map(|(column, bytes)| bytes.div_ceil(column.sample_bytes)).fold(sums.samples, u64::max)
+    }
+
     pub fn quality(&self) -> Quality {
-        let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| sums.samples));
-        let with_stack = sum(self.stacks.values().map(|sums| sums.samples)) - samples(Frame::TABLE_FULL);
+        let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| self.samples_in(sums)));
+        let named = [rest::BEFORE, rest::INHERITED, rest::FILE, rest::SHARED, rest::KERNEL, rest::UNATTRIBUTED];
+        let without = sum(named.into_iter().chain([Frame::TABLE_FULL]).map(samples));
+        let with_stack = sum(self.stacks.values().map(|sums| self.samples_in(sums))).saturating_sub(without);
         let nameless =
             |stack: &Stack| self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());
-        let unnamed = sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| sums.samples));
+        let unnamed =
+            sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| self.samples_in(sums)));
         let share = |part: u64, whole: u64| if whole == 0 { 0.0 } else { part as f64 / whole as f64 };
         Quality {
             dropped: share(sum(self.samples.dropped.values().copied()), self.samples.seen),
@@ -179,6 +189,8 @@ impl Profile {
             "the command has exited, and was too brief or too idle for a sample; run it for longer, raise -F or lower -c"
         } else if self.target.has_exited && self.events.iter().all(|event| event.total == 0) {
             "the target has exited, or has no process; nothing that was measured happened before that"
+        } else if self.events.is_empty() && self.columns.iter().any(|column| column.is_memory()) {
+            "the target had no process during the capture"
         } else if self.events.is_empty() {
             "nothing that was measured happened in the target during the capture"
         } else if all(Status::NotSupported) {

@@ -31,7 +31,7 @@ impl Profile {
         let event = |&key: &&str| Event { name: key.into(), key: key.into(), ..Event::default() };
         let column = |&key: &&str| {
             let unit = if key.ends_with("clock") { "ns" } else { "count" };
-            Column { key: key.into(), unit: unit.into(), estimate: key != keys[0], samples: 0, min_weight: 0 }
+            Column { key: key.into(), unit: unit.into(), estimate: key != keys[0], ..Column::default() }
         };
         let (events, columns) = (keys.iter().map(event).collect(), keys.iter().map(column).collect());
         Self { duration_ns: 2_000_000_000, events, columns, ..Self::default() }

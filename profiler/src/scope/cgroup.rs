@@ -17,8 +17,9 @@ pub struct Hierarchy {
     pub is_v1: bool,
     /// Events can be opened on its cgroups.
     pub has_perf_events: bool,
-    /// Where the v1 `cpu` controller is mounted.
+    /// Where the v1 `cpu` and `memory` controllers are mounted.
     cpu_mount: Option<PathBuf>,
+    memory_mount: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,6 +68,7 @@ impl Hierarchy {
             is_v1: mount.fs_type == "cgroup",
             has_perf_events: rank == 0,
             cpu_mount: v1("cpu").map(|mount| mount.mount_point.clone()),
+            memory_mount: v1("memory").map(|mount| mount.mount_point.clone()),
         });
         let all: Vec<_> = all.collect();
         let holds = |hierarchy: &&Self| names.iter().all(|name| hierarchy.find(name).is_ok());
@@ -108,6 +110,16 @@ impl Hierarchy {
     /// The cgroup at the mount point, with its descendants.
     pub fn all(&self) -> Vec<Cgroup> {
         self.find("/").map(|top| top.with_descendants()).unwrap_or_default()
+    }
+
+    /// The memory that is charged to the cgroup at `path`, unless that has been made anew and so no longer has this `id`.
+    pub fn charged(&self, path: &str, id: u64) -> Option<crate::profile::Charged> {
+        let own = self.find(path).ok().filter(|cgroup| cgroup.id == id)?;
+        let Some(mount) = &self.memory_mount else { return super::charged::read(&own.folder) };
+        // In version 1 each controller has its own tree. Container runtimes use one path in all, but nothing makes them.
+        let folder = mount.join(Path::new(path).strip_prefix(&self.top).ok()?);
+        let theirs = Cgroup { folder: folder.clone(), ..own.clone() }.pids();
+        own.pids().first().is_none_or(|pid| theirs.contains(pid)).then(|| super::charged::read(&folder))?
     }
 
     /// For how long the CPU limit of the cgroup at `path` has held it back since it was made.

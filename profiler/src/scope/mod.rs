@@ -1,6 +1,7 @@
 //! What to profile: commands, processes, cgroups and CPUs.
 
 pub mod cgroup;
+mod charged;
 pub mod container;
 pub mod cpus;
 pub mod patterns;

@@ -1,6 +1,7 @@
 //! What the rest of the profiler knows about a source.
 
 use std::io;
+use std::path::Path;
 
 use anyhow::Result;
 use profiler_common::config::Config;
@@ -9,7 +10,7 @@ use profiler_common::tables::Row;
 use super::Source;
 use crate::bpf::{Kernel, Needs};
 use crate::event::{Group, Machine};
-use crate::profile::Resource;
+use crate::profile::{Kind, Resource};
 
 /// A source's own file fills in what sets it apart, and takes the rest from [`Self::DEFAULT`].
 pub struct Description {
@@ -48,10 +49,15 @@ pub struct Part {
     pub has_histogram: bool,
     /// A marker that ends its stacks.
     pub leaf: Option<&'static str>,
+    pub kind: Kind,
 }
 
 impl Part {
-    pub const TIMED: Self = Self { key: None, has_histogram: true, leaf: None };
+    pub const TIMED: Self = Self { key: None, has_histogram: true, leaf: None, kind: Kind::Sum };
+
+    pub const fn of_bytes(key: &'static str, kind: Kind) -> Self {
+        Self { key: Some(key), has_histogram: false, leaf: None, kind }
+    }
 }
 
 type Events = fn(&Machine) -> Result<Vec<Group>>;
@@ -126,6 +132,8 @@ pub struct Request<'a> {
     pub possible_cpus: u32,
     /// The number of a group that samples the CPU clock all the time, if there is one.
     pub clock: Option<u8>,
+    /// The most samples of memory that are followed at once.
+    pub memory_samples: u32,
 }
 
 /// The target's processes.
@@ -133,6 +141,8 @@ pub struct Members<'a> {
     /// Lists those that run now.
     pub pids: &'a dyn Fn() -> Vec<u32>,
     pub whole_host: bool,
+    /// If the target is a command, its program.
+    pub command: Option<&'a Path>,
 }
 
 /// Code that runs in a command's process between fork and exec, and so may only make system calls.

@@ -30,7 +30,7 @@ pub const LOCK: Description = Description {
         }))
     }),
     always_takes_stacks: true,
-    parts: &[Part::TIMED, Part { key: Some("lock-holder"), has_histogram: false, leaf: None }],
+    parts: &[Part::TIMED, Part { key: Some("lock-holder"), has_histogram: false, ..Part::TIMED }],
     ..Description::DEFAULT
 };
 

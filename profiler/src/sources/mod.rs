@@ -1,22 +1,30 @@
-//! The latency sources. Each has one [`Description`], which flags, help, `doctor`, captures, metrics and reports read.
+//! The sources of latency and memory. Each has one [`Description`], which flags, help, `doctor`, captures, metrics and reports read.
 
+mod allocations;
 mod block;
 mod description;
-pub mod function;
+mod function;
+mod loads;
 mod lock;
-mod memory;
+pub mod probes;
+pub mod resident;
 mod scheduler;
 mod syscall;
 mod wall;
 
 use std::str::FromStr;
 
+pub use allocations::ALLOCATIONS;
 pub use description::{Argument, Check, Description, Lack, Members, Part, Request, Span, Tracker};
+pub use resident::RESIDENT;
 pub use wall::{THREADS, WALL};
 
 /// In the order in which help lists them.
 pub const ALL: &[&Description] =
-    &[&scheduler::RUNQ, &scheduler::OFFCPU, &syscall::SYSCALL, &block::BLOCK, &lock::LOCK, &memory::MEM, &function::FN];
+    &[&scheduler::RUNQ, &scheduler::OFFCPU, &syscall::SYSCALL, &block::BLOCK, &lock::LOCK, &loads::MEM, &function::FN];
+
+/// Those that a flag or a command stands for.
+pub const IMPLIED: &[&Description] = &[&WALL, &THREADS, &RESIDENT, &ALLOCATIONS];
 
 /// A source as the user named it.
 #[derive(Clone)]

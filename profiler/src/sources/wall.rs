@@ -10,7 +10,7 @@ use crate::profile::{Column, Frame};
 const SCHEDULER_RETURNS: &str = "sched_exit_tp";
 
 const fn in_state(state: usize) -> Part {
-    Part { key: Some(Column::WALL), has_histogram: false, leaf: Some(Frame::STATES[state]) }
+    Part { key: Some(Column::WALL), has_histogram: false, leaf: Some(Frame::STATES[state]), ..Part::TIMED }
 }
 
 pub const WALL: Description = Description {

@@ -23,15 +23,15 @@ pub struct Directory {
 }
 
 /// Names sort by time, and have no colon for scp or tar to stumble over.
-fn file_name(start_ns: u64) -> String {
+fn file_name(start_ns: u64, has_oom_kill: bool) -> String {
     let time = humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_nanos(start_ns));
-    format!("profile-{}.pb.gz", time.to_string().replace([':', '-'], ""))
+    format!("profile-{}{}.pb.gz", time.to_string().replace([':', '-'], ""), if has_oom_kill { "-oom" } else { "" })
 }
 
 /// Whether [`file_name`] could have made `name`. No other file is counted or removed.
 fn is_ours(name: &str) -> bool {
     let shape = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "0");
-    shape(name) == shape(&file_name(0))
+    [false, true].into_iter().any(|has_oom_kill| shape(name) == shape(&file_name(0, has_oom_kill)))
 }
 
 fn is_disk_full(error: &anyhow::Error) -> bool {
@@ -43,7 +43,7 @@ impl Directory {
     /// Makes the directory if need be, and checks that it can be written. A full disk may not stay so.
     pub fn open(path: PathBuf, most_bytes: u64) -> Result<Self> {
         let made = fs::create_dir_all(&path).with_context(|| format!("cannot make the directory {}", path.display()));
-        match made.and_then(|()| Destination::open(&path.join(file_name(0)))) {
+        match made.and_then(|()| Destination::open(&path.join(file_name(0, false)))) {
             Err(error) if is_disk_full(&error) => {
                 say(&format!("note: the disk of {} is full; its oldest profiles will make room", path.display()));
             }
@@ -76,7 +76,7 @@ impl Directory {
         {
             bytes -= size;
         }
-        let (path, mut freed) = (self.path.join(file_name(payload.start_ns)), 0);
+        let (path, mut freed) = (self.path.join(file_name(payload.start_ns, payload.has_oom_kill)), 0);
         loop {
             match Destination::open(&path).and_then(|to| to.write(|out| Ok(out.write_all(&payload.body)?))) {
                 // If twice the room does not help, something else is filling the disk, and would take all our files.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::{lock, say};
-use crate::profile::{Column, Profile, Stack, Sums, sum};
+use crate::profile::{Column, Kind, Profile, Stack, Sums, sum};
 use crate::units::counted;
 
 const FIRST_WAIT: Duration = Duration::from_millis(500);
@@ -33,6 +33,7 @@ pub trait Sink: Send + Sync {
 pub struct Payload {
     pub body: Vec<u8>,
     pub start_ns: u64,
+    pub has_oom_kill: bool,
     samples: u64,
 }
 
@@ -129,7 +130,8 @@ impl Export {
             Ok(Some(mut body)) => {
                 body.shrink_to_fit();
                 queue.totals.queued_bytes += body.len() as u64;
-                queue.waiting.push_back(Payload { body, start_ns: profile.start_ns, samples });
+                let has_oom_kill = profile.cgroups.values().any(|cgroup| !cgroup.oom_kills.is_empty());
+                queue.waiting.push_back(Payload { body, start_ns: profile.start_ns, has_oom_kill, samples });
                 queue.trim(self.most_bytes);
                 self.changed.notify_all();
             }
@@ -214,12 +216,14 @@ fn random_id() -> [u8; 16] {
     id
 }
 
-/// What backends call a column: `cpu` for CPU time, as their built-in views expect, and else the key in characters
+/// What backends call a column: `cpu` for CPU time and a heap's types for memory, as their built-in views expect, and else the key in characters
 /// that all of them take.
 fn type_name(profile: &Profile, column: &Column) -> String {
     let first_clock = profile.columns.iter().find(|column| ["cpu-clock", "task-clock"].contains(&&*column.key));
     if first_clock == Some(column) {
         "cpu".into()
+    } else if let Some(name) = column.heap_type() {
+        name.into()
     } else {
         column.key.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
     }
@@ -239,10 +243,16 @@ pub fn call_clock_cpu(profile: &mut Profile) {
 type Rows<'a> = Vec<(&'a Stack, &'a Sums)>;
 
 /// The rows that have a value, by cgroup and column. Backends keep each such set as a series.
+///
+/// They draw a level as the memory in use, so it is sent without the processes that have ended, unless those were killed for it.
 fn series(profile: &Profile) -> BTreeMap<&str, BTreeMap<usize, Rows<'_>>> {
     let mut series = BTreeMap::<_, BTreeMap<_, Rows>>::new();
     for (stack, sums) in &profile.stacks {
-        for column in (0..sums.values.len()).filter(|&column| sums.values[column] > 0) {
+        let is_gone =
+            profile.has_ended(stack) && profile.cgroups[&stack.cgroup].victims().all(|kill| kill.pid != stack.pid);
+        let is_sent =
+            |&column: &usize| sums.values[column] > 0 && !(is_gone && profile.columns[column].kind == Kind::Level);
+        for column in (0..sums.values.len()).filter(is_sent) {
             series.entry(&*stack.cgroup).or_default().entry(column).or_default().push((stack, sums));
         }
     }

@@ -124,13 +124,17 @@ impl Tables {
             crate::profile::add(values.entry(self.identity(profile, stack)).or_default(), sums.values[index]);
         }
         let period = sum(values.values().copied()) / sum(rows.iter().map(|(_, sums)| sums.samples)).max(1);
+        let (period_type, period) = match column.is_memory() {
+            true => (proto::ValueType { name: self.strings.index("space".into()), unit }, column.sample_bytes),
+            false => (kind.clone(), period),
+        };
         let sample = |((stack, attributes), value)| proto::Sample { stack, attributes, values: vec![signed(value)] };
         proto::Profile {
-            sample_type: Some(kind.clone()),
+            sample_type: Some(kind),
             samples: values.into_iter().map(sample).collect(),
             start_ns: profile.start_ns,
             duration_ns: profile.duration_ns,
-            period_type: Some(kind),
+            period_type: Some(period_type),
             period: signed(period),
             id: random_id().into(),
         }

@@ -86,7 +86,14 @@ impl Sink for Pyroscope {
                 (profile.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref()), service_name(profile, path));
             for (column, rows) in columns {
                 let name = type_name(profile, &profile.columns[column]);
-                let metric = if name == "cpu" { "process_cpu" } else { &name };
+                let is_memory = profile.columns[column].is_memory();
+                let metric = if is_memory {
+                    "memory"
+                } else if name == "cpu" {
+                    "process_cpu"
+                } else {
+                    &name
+                };
                 let mut labels = BTreeMap::from([("service_name", &*service), ("instance", &*host)]);
                 labels.extend(self.labels.iter().map(|(name, value)| (&**name, &**value)));
                 owner(path, container).for_each(|(name, value)| _ = labels.insert(name, value));

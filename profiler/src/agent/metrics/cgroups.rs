@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use profiler_common::bucket;
 
 use super::text::{self, Seconds, Text, label};
-use crate::profile::{Cgroup, Container, Profile, add};
+use crate::profile::{Cgroup, Column, Container, Profile, add};
 use crate::scope::cgroup::ancestors;
 use crate::sources::Source;
 
@@ -29,6 +29,7 @@ enum Kind {
     Count,
     Throttled,
     Unfinished,
+    OomKills,
     Time,
     Cycles,
 }
@@ -64,7 +65,7 @@ impl Kind {
     }
 
     fn show(self, value: u64) -> String {
-        if matches!(self, Self::Count | Self::Unfinished | Self::Cycles) {
+        if matches!(self, Self::Count | Self::Unfinished | Self::OomKills | Self::Cycles) {
             value.to_string()
         } else {
             Seconds(value).to_string()
@@ -87,6 +88,10 @@ impl Totals {
         }
         if let Some(ns) = cgroup.throttled_ns {
             add(&mut self.0.entry((Kind::Throttled, String::new())).or_default().0, ns);
+        }
+        // The series starts at 0, so that an alert on its increase sees the first kill.
+        if cgroup.memory.is_some() {
+            add(&mut self.0.entry((Kind::OomKills, String::new())).or_default().0, cgroup.oom_kills.len() as u64);
         }
         for (key, histogram) in cgroup.sources() {
             if is_function(key) {
@@ -112,9 +117,11 @@ pub fn owner<'a>(path: &'a str, container: Option<&'a Container>) -> impl Iterat
 }
 
 impl Cgroups {
-    /// `sources` are the keys of the histograms that a cgroup can have.
+    /// `sources` are the keys of the sources, all but `resident` with a histogram.
     pub fn new(max_series: usize, sources: &[&str], grace: Duration) -> Self {
-        let each = sources.iter().map(|key| HISTOGRAM_SERIES + usize::from(is_function(key)));
+        let each = sources
+            .iter()
+            .map(|&key| if key == Column::RESIDENT { 1 } else { HISTOGRAM_SERIES } + usize::from(is_function(key)));
         let of_sources = each.sum::<usize>() + usize::from(!sources.is_empty());
         Self { series: BTreeMap::new(), folded: HashMap::default(), last_folded: 0, max_series, of_sources, grace }
     }
@@ -192,6 +199,7 @@ impl Cgroups {
             (Kind::Clock, "event_seconds_total", "Time that a clock event counted in the cgroup."),
             (Kind::Count, "events_total", "What an event counted in the cgroup."),
             (Kind::Throttled, "throttled_seconds_total", "Time for which its CPU limit held the cgroup back."),
+            (Kind::OomKills, "oom_kills_total", "Processes of the cgroup that the kernel killed for memory."),
         ] {
             text.counter(name, help);
             for (labels, key, total, _) in self.all(kind) {

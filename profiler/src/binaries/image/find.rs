@@ -87,6 +87,16 @@ pub fn function(parts: &[Part], go: Option<&go::Tables>, wanted: &str) -> Result
     }
 }
 
+/// The address and the mangled name of each function that `wanted` has something to say about. Of aliases, one is given.
+pub fn all<T>(parts: &[Part], wanted: impl Fn(&[u8]) -> Option<T>) -> Vec<(u64, String, T)> {
+    let callable = parts.iter().flat_map(functions).filter(|function| function.symbol.kind == elf::STT_FUNC);
+    let mut found: Vec<_> =
+        callable.filter_map(|it| wanted(it.name).map(|said| (it.symbol.address, text(it.name), said))).collect();
+    found.sort_by(|a, b| (a.0, a.1.starts_with("_Z")).cmp(&(b.0, b.1.starts_with("_Z"))));
+    found.dedup_by_key(|&mut (address, ..)| address);
+    found
+}
+
 impl Function<'_> {
     fn is_called(&self, name: &str) -> bool {
         let dense = |name: &str| name.replace(' ', "");

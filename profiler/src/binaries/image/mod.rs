@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::dwarf::Dwarf;
 pub use self::dwarf::SplitFile;
 pub use self::eh_frame::Frames as CallFrames;
+pub use self::exits::{Allocator, may_allocate};
 pub use self::layout::Layout;
 pub use self::part::{Part, RawSymbol};
 use self::table::Table;
@@ -181,5 +182,9 @@ impl Image {
     /// The sites at which to probe a function, each with its file offset, or why there are none.
     pub fn find_function(&self, name: &str) -> Result<Vec<(u64, Site)>, String> {
         exits::probes(self, name)
+    }
+
+    pub fn find_allocator(&self) -> Result<Allocator, String> {
+        exits::allocator(self)
     }
 }

@@ -60,6 +60,7 @@ fn answer(request: Request, mut files: Vec<OwnedFd>, held: Option<Image>) -> Res
             (Answer::Done, Some(image))
         }
         Question::Function(name) => (Answer::Function(image.find_function(&name)), Some(image)),
+        Question::Allocator => (Answer::Allocator(image.find_allocator()), Some(image)),
         Question::Forget => (Answer::Done, None),
     })
 }

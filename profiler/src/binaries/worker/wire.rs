@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::binaries::image::{FILES, Named, Plan, SplitFile};
+use crate::binaries::image::{Allocator, FILES, Named, Plan, SplitFile};
 
 const LONGEST_MESSAGE: usize = 16 << 20;
 /// The sources of a binary, and the file that a question is about.
@@ -46,6 +46,7 @@ pub enum Question {
         is_attached: bool,
     },
     Function(String),
+    Allocator,
     Forget,
 }
 
@@ -62,6 +63,7 @@ pub enum Answer {
     /// The names can be had once these have been given.
     Wanted(Vec<SplitFile>),
     Function(Result<Vec<(u64, Site)>, String>),
+    Allocator(Result<Allocator, String>),
     Done,
 }
 

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use profiler_common::tables::{Page, Row, TaskName, kind};
+use profiler_common::tables::{Page, Row, RowKey, TaskName, kind};
 use profiler_common::{bucket, memory_level};
 
 use super::{BYTES_PER_ROW, Key, RawInterval, Shown};
 use crate::capture::catalog::Catalog;
 use crate::capture::layout::{Layout, Weighed};
 use crate::capture::meter::CounterDelta;
-use crate::profile::{Frame, OpenWaits, Resource};
+use crate::profile::{Cgroup, Frame, OpenWaits, Resource};
 use crate::scope::patterns::Patterns;
 
 /// Cgroups that one cgroup is shown to have waited behind.
@@ -116,6 +116,39 @@ impl Drain<'_> {
         let sums = self.interval.sums(key);
         sums.samples += samples;
         values.into_iter().for_each(|(column, value)| sums.values[column] = sums.values[column].saturating_add(value));
+    }
+
+    /// The figures of the cgroup `id`, if that is in the target.
+    pub fn cgroup(&mut self, id: u64) -> Option<&mut Cgroup> {
+        let path = Some(self.path(id)).filter(|path| self.patterns.is_none_or(|patterns| patterns.covers(path)))?;
+        Some(self.interval.cgroup(path).1)
+    }
+
+    /// Gives the process of `key` the name that it has there, whatever others it has had.
+    pub fn name_process(&mut self, key: &RowKey) {
+        let path = self.path(key.cgroup);
+        let cgroup = self.interval.cgroup(path).0;
+        self.interval.process_names.insert((cgroup, key.pid, key.process), u64::MAX);
+    }
+
+    /// Adds `bytes` that are held at the stack of `key`, or under a `marker`. The levels of one stack share the row of `first_source`.
+    pub fn add_level(&mut self, key: RowKey, first_source: u8, marker: Option<&'static str>, bytes: u64) {
+        let Some(&Some(column)) = self.interval.weight_columns.get(usize::from(key.source)) else { return };
+        let path = self.path(key.cgroup);
+        let cgroup = self.interval.cgroup(path).0;
+        let row = Row { key: RowKey { source: first_source, ..key }, ..Row::default() };
+        let (key, dropped) = match marker {
+            // The limits are for stacks. There are only a few of these rows for each process.
+            Some(marker) => {
+                let (pid, comm, shown) = (key.pid, key.comm, Shown::Marker(marker));
+                (Key { cgroup, pid, tid: 0, comm, shown, state: None, page: None }, None)
+            }
+            None => self.key(&row, 0, cgroup),
+        };
+        if let Some(reason) = dropped {
+            self.interval.profile.note(format!("some memory is under {}: {reason}", Frame::TABLE_FULL));
+        }
+        self.interval.sums(key).values[column] += bytes;
     }
 
     /// Where a row's sums go, and why its samples lost their stack if they did.

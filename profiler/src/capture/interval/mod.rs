@@ -75,30 +75,35 @@ impl RawInterval {
     pub fn new(layout: &Layout, counters: &[Counter], plan: &Plan) -> Self {
         let mut profile = Profile::default();
         profile.target.is_processes = matches!(plan.target, Target::Command(_) | Target::Processes(_));
-        let mut column = |key: &str, unit: &str, estimate: bool, min_weight: u64| {
-            profile.columns.iter().position(|column| column.key == key).unwrap_or_else(|| {
-                profile.columns.push(Column { key: key.into(), unit: unit.into(), estimate, samples: 0, min_weight });
+        let mut column = |new: Column| {
+            profile.columns.iter().position(|column| column.key == new.key).unwrap_or_else(|| {
+                profile.columns.push(new);
                 profile.columns.len() - 1
             })
         };
+        let of_source = |it: &Weighed| Column {
+            key: it.key.clone(),
+            unit: it.unit.into(),
+            estimate: plan.wall && it.state.is_some() || it.is_memory(),
+            min_weight: it.threshold,
+            kind: it.kind,
+            ..Column::default()
+        };
         let with_rows = || layout.weights.iter().map(|weighed| weighed.as_ref().filter(|it| it.threshold != NO_STACKS));
         // Reports rank by the first column.
-        let is_early =
-            |source, weighed: &Weighed| source < layout.readers.len() || !plan.events_first || weighed.state.is_some();
+        let is_early = |source, weighed: &Weighed| {
+            source < layout.readers.len() || !plan.events_first && !weighed.is_memory() || weighed.state.is_some()
+        };
         let early = with_rows().enumerate().filter_map(|(source, weighed)| weighed.filter(|it| is_early(source, it)));
-        early.for_each(|weighed| {
-            _ = column(&weighed.key, weighed.unit, plan.wall && weighed.state.is_some(), weighed.threshold)
-        });
+        early.for_each(|weighed| _ = column(of_source(weighed)));
         let mut event_columns = Vec::new();
         for (index, counter) in counters.iter().enumerate() {
-            let is_member = layout.readers.iter().any(|reader| reader.samples && reader.counters[1..].contains(&index));
-            let unit = if counter.is_clock() { "ns" } else { "count" };
-            event_columns.push(
-                (counter.info.status != Status::NotSupported).then(|| column(&counter.info.key, unit, is_member, 0)),
-            );
+            let estimate = layout.readers.iter().any(|reader| reader.samples && reader.counters[1..].contains(&index));
+            let (key, unit) = (counter.info.key.clone(), if counter.is_clock() { "ns" } else { "count" }.into());
+            let is_supported = counter.info.status != Status::NotSupported;
+            event_columns.push(is_supported.then(|| column(Column { key, unit, estimate, ..Column::default() })));
         }
-        let weight_columns =
-            with_rows().map(|weighed| weighed.map(|it| column(&it.key, it.unit, false, it.threshold))).collect();
+        let weight_columns = with_rows().map(|weighed| weighed.map(|it| column(of_source(it)))).collect();
         profile.events = counters.iter().map(|counter| counter.info.clone()).collect();
         let Tuning { max_stacks, stack_bytes, .. } = plan.tuning;
         Self {

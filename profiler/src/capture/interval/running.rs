@@ -6,16 +6,8 @@
 use foldhash::HashMap;
 
 use super::{Key, RawInterval, Shown};
+use crate::capture::proportion::divide;
 use crate::profile::{Column, Frame};
-
-/// Splits `total` in proportion to `weights`, whose sum is `all`, so that no nanosecond is lost to rounding.
-fn divide(total: u64, all: u64, weights: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
-    weights.scan((0u128, 0), move |(so_far, given), weight| {
-        *so_far += u128::from(weight);
-        let reached = (u128::from(total) * *so_far / u128::from(all)) as u64;
-        Some(reached - std::mem::replace(given, reached))
-    })
-}
 
 impl RawInterval {
     /// `clock` is the number of the group that samples the CPU clock. A thread that it never met keeps its time as unsampled.
@@ -35,27 +27,6 @@ impl RawInterval {
             self.profile.columns[column].samples += weights().sum::<u64>();
             for (&(shown, _), ns) in stacks.iter().zip(divide(total.values[column], weights().sum(), weights())) {
                 self.sums(Key { shown, ..owner.clone() }).values[column] += ns;
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn the_parts_are_in_proportion_and_make_the_whole(total: u64, weights in prop::collection::vec(1..1u64 << 40, 1..50)) {
-            let all = weights.iter().sum();
-            let parts: Vec<_> = divide(total, all, weights.iter().copied()).collect();
-            prop_assert_eq!(parts.iter().sum::<u64>(), total);
-            for (part, weight) in parts.into_iter().zip(weights) {
-                prop_assert!(u128::from(part).abs_diff(u128::from(total) * u128::from(weight) / u128::from(all)) <= 1);
             }
         }
     }

@@ -91,7 +91,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ("descriptors", descriptors()),
         ("pmu", pmu(count(&machine, "instructions:u"))),
     ];
-    let of_sources = sources::ALL.iter().filter_map(|kind| Some(source(kind.check.as_ref()?, &machine)));
+    let of_sources =
+        sources::ALL.iter().chain(sources::IMPLIED).filter_map(|kind| Some(source(kind.check.as_ref()?, &machine)));
     let checks: Vec<_> = checks.into_iter().chain(of_sources).map(|(name, finding)| Check { name, finding }).collect();
 
     let mut out = io::stdout().lock();

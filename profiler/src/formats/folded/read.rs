@@ -37,7 +37,7 @@ pub fn read(text: &str) -> Result<Profile> {
 
     let fractional = lines.iter().any(|(_, count)| count.thousandths > 0);
     let key = if fractional { "thousandths" } else { "count" };
-    let column = Column { key: key.into(), unit: "count".into(), estimate: false, samples: 0, min_weight: 0 };
+    let column = Column { key: key.into(), unit: "count".into(), ..Column::default() };
     let mut profile = Profile { columns: vec![column], ..Profile::default() };
     let (cgroup, comm): (Arc<str>, Arc<str>) = (NO_CGROUP.into(), "".into());
     let mut ids = HashMap::default();

@@ -13,7 +13,7 @@ use profiler_common::bucket;
 use prost::encoding::{bytes, message, string, uint64};
 
 use super::proto::{self, field, label};
-use crate::profile::{Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums, sum};
+use crate::profile::{Column, Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums, sum};
 use crate::text::printable;
 
 /// How much is encoded before it goes to the compressor.
@@ -145,23 +145,30 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
+fn type_name(column: &Column) -> &str {
+    column.heap_type().unwrap_or(&column.key)
+}
+
 /// Everything but the samples and their tables.
 fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     uint64::encode(field::FORMAT_VERSION, &proto::FORMAT_VERSION, &mut buffer);
-    let columns = profile.columns.iter().map(|column| (&*column.key, &*column.unit));
+    let columns = profile.columns.iter().map(|column| (type_name(column), &*column.unit));
     for (name, unit) in [("samples", "count")].into_iter().chain(columns) {
         message::encode(field::SAMPLE_TYPE, &tables.value_type(name, unit), &mut buffer);
     }
     let measure = profile.measure(None).unwrap_or(Measure::Samples);
-    let main = tables.value_type(measure.key(profile), measure.unit(profile));
+    let column = if let Measure::Column(index) = measure { Some(&profile.columns[index]) } else { None };
+    let main = tables.value_type(column.map_or("samples", type_name), measure.unit(profile));
     uint64::encode(field::DEFAULT_SAMPLE_TYPE, &main.name, &mut buffer);
-    message::encode(field::PERIOD_TYPE, &main, &mut buffer);
-    let samples = match measure {
-        Measure::Column(index) => profile.columns[index].samples,
-        Measure::Samples => 0,
+    let (period_type, period) = match column {
+        Some(column) if column.is_memory() => (tables.value_type("space", "bytes"), column.sample_bytes),
+        _ => {
+            let total = sum(profile.stacks.values().map(|sums| measure.of(sums)));
+            (main, total.checked_div(column.map_or(0, |column| column.samples)).unwrap_or(1))
+        }
     };
-    let period = sum(profile.stacks.values().map(|sums| measure.of(sums))).checked_div(samples).unwrap_or(1);
+    message::encode(field::PERIOD_TYPE, &period_type, &mut buffer);
     uint64::encode(field::PERIOD, &period, &mut buffer);
     uint64::encode(field::TIME_NANOS, &profile.start_ns, &mut buffer);
     uint64::encode(field::DURATION_NANOS, &profile.duration_ns, &mut buffer);

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Column, Histogram, Profile, Status};
+use super::{Column, Histogram, Kind, Profile, Status, rest};
 pub use interval::{Change, RISK, Verdict};
 use interval::{Estimate, deviations};
 use side::Side;
@@ -66,7 +66,7 @@ pub struct Diff<'a> {
     pub subject: Change,
     pub total: Change,
     /// This and `functions` are sorted alike: first the rows with a detectable change, by the size of the change, and
-    /// then the others, by their value.
+    /// then the others, by their value. Of a level, what grew comes first.
     pub cgroups: Vec<CgroupChange>,
     pub functions: Vec<FunctionChange>,
     pub percentiles: Vec<PercentileChange>,
@@ -101,6 +101,12 @@ pub struct PercentileChange {
 impl<'a> Diff<'a> {
     pub fn new(profiles: [&'a Profile; 2], question: &'a Question) -> Result<Self> {
         let (key, unit) = common_value(profiles, question.value.as_deref())?;
+        let is_level = is_level(profiles[0], &key);
+        ensure!(
+            !is_level || question.per != Per::Second,
+            "`{key}` is held at one moment, so it has no value per second"
+        );
+        let prominence = if is_level { growth } else { prominence };
         let factors = factors(profiles, question.per)?;
         // Two captures of one cgroup each are of the same thing, whatever it was called.
         let only = |profile: &'a Profile| profile.cgroups.keys().next().filter(|_| profile.cgroups.len() == 1);
@@ -233,6 +239,15 @@ fn prominence(a: &Change, b: &Change) -> std::cmp::Ordering {
     a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))
 }
 
+fn is_level(profile: &Profile, key: &str) -> bool {
+    profile.columns.iter().any(|column| column.key == key && column.kind != Kind::Sum)
+}
+
+/// Like [`prominence`], but whatever grew comes before whatever shrank.
+fn growth(a: &Change, b: &Change) -> std::cmp::Ordering {
+    (a.verdict == Verdict::Increase).cmp(&(b.verdict == Verdict::Increase)).then(prominence(a, b))
+}
+
 /// The percentiles of each histogram that both sides have; those with a detectable change first.
 fn percentiles(sides: &[Side; 2]) -> Vec<PercentileChange> {
     let mut pairs: Vec<(String, String, [Histogram; 2])> = Vec::new();
@@ -265,7 +280,7 @@ fn notes(profiles: [&Profile; 2], sides: &[Side; 2], question: &Question, key: &
     // A command that ran to its end did a fixed job, so that it took longer is the very change to look for.
     let is_fixed_job = profiles.iter().all(|profile| profile.target.exit_status.is_some());
     let is_per_time = question.per == Per::Second && !matches!(question.subject, Subject::Percentile(_));
-    if shorter > 0 && longer - shorter > shorter / 10 {
+    if shorter > 0 && longer - shorter > shorter / 10 && !is_level(profiles[0], key) {
         if is_fixed_job && is_per_time {
             notes.push(
                 "the command ran to its end both times, so --per-second hides how long it took; leave it out".into(),
@@ -279,13 +294,24 @@ fn notes(profiles: [&Profile; 2], sides: &[Side; 2], question: &Question, key: &
     if matches!(question.subject, Subject::Percentile(_)) && subject.low_percent <= -100.0 {
         notes.push("too few values lie beyond that percentile to show any increase; capture for longer".into());
     }
-    if profiles.iter().flat_map(|profile| &profile.columns).any(|column| column.key == key && column.estimate) {
+    if profiles
+        .iter()
+        .flat_map(|profile| &profile.columns)
+        .any(|column| column.key == key && column.estimate && !column.is_memory())
+    {
         let how = if key == Column::WALL {
             "gets some of its stacks from samples"
         } else {
             "was read at another event's samples"
         };
         notes.push(format!("{key} {how}, so by function it is an estimate"));
+    }
+    let [base, new] = sides.each_ref().map(|side| side.functions.get(rest::BEFORE).map_or(0.0, |[own, _]| own.value));
+    if new - base > sides[1].total.value / 20.0 {
+        notes.push(format!(
+            "{} grew, since the captures began at different times; two windows of one `serve --memory` show all growth by stack",
+            rest::BEFORE
+        ));
     }
     for ((profile, side), name) in profiles.iter().zip(sides).zip(["base", "new"]) {
         if let Some(status) = profile.target.exit_status.filter(|_| profile.target.has_failed()) {

@@ -7,7 +7,7 @@ use profiler_common::bucket;
 
 use super::identity;
 use super::interval::Estimate;
-use crate::profile::{Column, Frame, FrameId, Functions, Histogram, Measure, Place, Profile, Stack, Sums, sum};
+use crate::profile::{Column, Frame, FrameId, Functions, Histogram, Measure, Place, Profile, Stack, Sums, rest, sum};
 
 #[derive(Default)]
 pub struct Side {
@@ -27,8 +27,13 @@ impl Side {
         let mut in_stacks = BTreeMap::new();
         if let Some(measure) = profile.measure(Some(key)) {
             let estimate = estimator(profile, measure);
-            let rows: Vec<_> = profile.stacks.values().map(|sums| estimate(sums).times(factor)).collect();
-            side.functions = functions(profile, &rows);
+            let memory = profile.columns.iter().find(|column| column.key == key && column.is_memory());
+            let row = |(stack, sums): (&Stack, &Sums)| match memory {
+                Some(column) => of_memory(profile, stack, measure.of(sums), column).times(factor),
+                None => estimate(sums).times(factor),
+            };
+            let rows: Vec<_> = profile.stacks.iter().map(row).collect();
+            side.functions = functions(profile, &rows, memory.is_some());
             for (stack, &row) in profile.stacks.keys().zip(&rows) {
                 in_stacks.entry(&stack.cgroup).or_insert_with(Estimate::default).add(row);
             }
@@ -92,6 +97,14 @@ fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate 
     }
 }
 
+/// A named row comes from the kernel's own figures, which count whole pages.
+fn of_memory(profile: &Profile, stack: &Stack, bytes: u64, column: &Column) -> Estimate {
+    let is_exact = |marker| stack.frames.first().is_some_and(|&root| profile.frame(root).is_marker(marker));
+    let each =
+        if [rest::FILE, rest::SHARED, rest::KERNEL].into_iter().any(is_exact) { 4096 } else { column.sample_bytes };
+    Estimate::of(bytes as f64, bytes as f64 / each as f64)
+}
+
 fn of_histogram(histogram: &Histogram) -> Estimate {
     let square = |(&index, &count): (&u16, &u64)| (bucket::bounds(index).1 as f64).powi(2) * count as f64;
     Estimate { value: histogram.sum as f64, variance: histogram.buckets.iter().map(square).sum() }
@@ -125,7 +138,7 @@ fn up_to_waiter<'a>(profile: &Profile, stack: &'a Stack) -> &'a [FrameId] {
 }
 
 /// `rows` has an entry for each stack.
-fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate; 2]> {
+fn functions(profile: &Profile, rows: &[Estimate], is_memory: bool) -> BTreeMap<String, [Estimate; 2]> {
     let functions = Functions::of(profile);
     let mut names = indexmap::IndexSet::new();
     let lasting: Vec<_> = functions.names().map(|name| names.insert_full(identity::function(name)).0).collect();
@@ -134,7 +147,9 @@ fn functions(profile: &Profile, rows: &[Estimate]) -> BTreeMap<String, [Estimate
     let mut last_row = vec![usize::MAX; names.len()];
     for (row, (stack, &estimate)) in profile.stacks.keys().zip(rows).enumerate() {
         let path = functions.of_frames(up_to_waiter(profile, stack));
-        if let Some(own) = owner(is_latency, path.rev(), |&function| functions.name(function)) {
+        let asker = is_memory.then(|| profile.askers(stack).next()).flatten();
+        let asker = asker.and_then(|(frame, symbol)| functions.of_frames(&[frame]).nth(symbol));
+        if let Some(own) = asker.or_else(|| owner(is_latency, path.rev(), |&function| functions.name(function))) {
             sums[lasting[own as usize]][0].add(estimate);
         }
         for function in functions.path(stack).map(|function| lasting[function as usize]) {

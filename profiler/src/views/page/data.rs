@@ -125,7 +125,12 @@ impl Page {
             start_ms: profile.start_ns / 1_000_000,
             samples: table::sample_count(profile),
             shares: [quality.dropped, quality.truncated, quality.unnamed].map(percent),
-            notes: profile.notes.iter().chain(&table::losses(profile)).map(|note| shown(note)).collect(),
+            notes: table::oom_kills(profile)
+                .iter()
+                .chain(&profile.notes)
+                .chain(&table::losses(profile))
+                .map(|note| shown(note))
+                .collect(),
             why_empty: profile.why_empty(),
             column: if let Measure::Column(index) = measure { index } else { profile.columns.len() },
             columns,

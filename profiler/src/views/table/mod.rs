@@ -2,6 +2,7 @@
 
 pub mod grid;
 mod latency;
+mod memory;
 mod ranking;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 
 pub use latency::{blames, causes, chart, heading, meaning};
+pub use memory::oom_kills;
 
 use super::{By, View};
 use crate::profile::{Cgroup, Column, OpenWaits, Profile, Status, add};
@@ -29,6 +31,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> 
     }
     writeln!(out, "{}", printable(&title(profile)))?;
     writeln!(out, "{}", printable(&trust(profile)))?;
+    oom_kills(profile).iter().try_for_each(|kill| writeln!(out, "{}", printable(kill)))?;
     if let Some(reason) = profile.why_empty() {
         writeln!(out, "\nNo samples: {reason}.")?;
     }
@@ -72,7 +75,9 @@ pub fn trust(profile: &Profile) -> String {
 }
 
 pub fn sample_count(profile: &Profile) -> String {
+    let memory = profile.columns.iter().find(|column| column.is_memory());
     match profile.samples.seen {
+        0 if let Some(column) = memory => format!("a sample for each {}", amount(column.sample_bytes, "bytes")),
         0 if !profile.stacks.is_empty() && profile.why_empty().is_none() => "samples not counted".into(),
         seen => counted(seen, "sample"),
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::grid::Grid;
-use super::{cgroup_label, left_out, status_text, waits, wall};
+use super::{cgroup_label, left_out, memory, status_text, waits, wall};
 use crate::profile::{Column, Functions, Measure, Profile, Ratio, Status, Sums, sum};
 use crate::sources;
 use crate::units::{amount, percent, share};
@@ -32,10 +32,11 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     let ranking = Ranking { profile, view, measure, ratios: profile.ratios() };
     let mut estimates = false;
     let mut table = |by, rows, limit| ranking.table(by, rows, view.limit.unwrap_or(limit), out).map(|e| estimates |= e);
-    // The latency table has a row for each cgroup already, and another tool's profile has no cgroups.
+    let is_only_memory = profile.columns.first().is_some_and(Column::is_memory) && profile.events.is_empty();
+    // The tables of latency and memory have a row for each cgroup already, and another tool's profile has no cgroups.
     if view.by == By::Cgroup {
         table(By::Cgroup, cgroups(profile), 5 * ROWS)?;
-    } else if !profile.is_latency() && profile.cgroups.keys().any(|path| path.starts_with('/')) {
+    } else if !profile.is_latency() && !is_only_memory && profile.cgroups.keys().any(|path| path.starts_with('/')) {
         table(By::Cgroup, cgroups(profile), INTRODUCING_ROWS)?;
     }
     // Stacks of waits are ranked by their callers. With no --value, each such column has its table after that of the samples.
@@ -43,7 +44,10 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     let all =
         (0..profile.columns.len()).map(Measure::Column).filter(|it| profile.status(it.key(profile)) == Status::Counted);
     let measures = if view.value.is_some() || profile.columns.is_empty() { vec![measure] } else { all.collect() };
-    let (of_waits, mut of_samples): (Vec<_>, Vec<_>) = measures.into_iter().partition(is_of_waits);
+    let is_of_memory =
+        |measure: &Measure| matches!(*measure, Measure::Column(index) if profile.columns[index].is_memory());
+    let (of_memory, others): (Vec<_>, Vec<_>) = measures.into_iter().partition(is_of_memory);
+    let (of_waits, mut of_samples): (Vec<_>, Vec<_>) = others.into_iter().partition(is_of_waits);
     let has_wall = of_waits.iter().any(|measure| measure.key(profile) == Column::WALL);
     of_samples.retain(|measure| !has_wall || measure.key(profile) != "cpu-clock");
     match view.by {
@@ -57,6 +61,7 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
                 let write = if measure.key(profile) == Column::WALL { wall::write } else { waits::write };
                 write(profile, view, measure, out)?;
             }
+            memory::write(profile, view, &of_memory, out)?;
         }
         By::Process => table(By::Process, processes(profile), ROWS)?,
         By::Cgroup => {}
@@ -101,7 +106,7 @@ impl Ranking<'_> {
         let whole = sum(rows.iter().map(|row| measure.of(&row.sums)));
 
         let is_estimate = |column: &Column| {
-            by != By::Cgroup && column.estimate && column.key != Column::WALL
+            by != By::Cgroup && column.estimate && column.key != Column::WALL && !column.is_memory()
                 || profile.event(&column.key).is_some_and(|event| event.scaled)
         };
         let marked = |name: &str, estimate: bool| format!("{}{name}", if estimate { "~" } else { "" });
@@ -118,7 +123,8 @@ impl Ranking<'_> {
         let mut grid = Grid::default();
         let mut header: Vec<String> = shares.iter().map(|&name| name.into()).collect();
         header.extend(with_samples.then(|| "samples".into()));
-        let is_shown = |column: &Column| by != By::Function || !sources::is_of_spans(&column.key);
+        let is_shown =
+            |column: &Column| by != By::Function || !sources::is_of_spans(&column.key) && !column.is_memory();
         header.extend(
             profile.columns.iter().filter(|it| is_shown(it)).map(|column| marked(&column.key, is_estimate(column))),
         );

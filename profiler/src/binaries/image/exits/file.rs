@@ -1,5 +1,6 @@
 //! A function in an ELF file: its extent, and what the symbols and unwind tables say about the code around it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use object::read::elf::NoteIterator;
@@ -13,7 +14,7 @@ use crate::binaries::image::part::Part;
 use crate::binaries::image::table::Class;
 use crate::binaries::image::{Image, find};
 
-struct File<'a> {
+pub struct File<'a> {
     image: &'a Image,
     decoder: Decoder,
     frames: Frames<'a>,
@@ -33,13 +34,7 @@ fn allows_shadow_stack(binary: &Part) -> Option<bool> {
 pub fn probes(image: &Image, name: &str) -> Result<Vec<(u64, Site)>, String> {
     let binary = &image.parts[0];
     let found = find::function(&image.parts, image.go.as_ref(), name)?;
-    let decoder = match binary.headers.machine {
-        elf::EM_X86_64 if binary.headers.is_64 => x86::decode,
-        elf::EM_AARCH64 if binary.headers.is_64 => arm64::decode,
-        _ => return Err("only x86-64 and arm64 code can be decoded to find its exits".into()),
-    };
-    let may_have_shadow_stack = allows_shadow_stack(binary) == Some(true);
-    let file = File { image, decoder, frames: Frames::of(binary), may_have_shadow_stack };
+    let file = File::new(image)?;
     let go = image.go.as_ref().and_then(|go| go.function_at(binary, found.address));
     let unwound = || file.frames.range_at(found.address).filter(|range| range.start == found.address);
     let body = match found.size {
@@ -49,8 +44,37 @@ pub fn probes(image: &Image, name: &str) -> Result<Vec<(u64, Site)>, String> {
     let function = Function { body, cold: found.cold, on_goroutine: go.is_some_and(|go| !go.is_assembly) };
     let sites =
         super::sites(&file, &function).map_err(|why| format!("its exits cannot be found for certain: {why}"))?;
-    let in_file = |(address, site)| Some((image.layout.offset(address)?, site));
-    sites.into_iter().map(in_file).collect::<Option<_>>().ok_or_else(|| "its code is not in this file".into())
+    file.in_file(sites)
+}
+
+impl<'a> File<'a> {
+    pub fn new(image: &'a Image) -> Result<Self, String> {
+        let binary = &image.parts[0];
+        let decoder = match binary.headers.machine {
+            elf::EM_X86_64 if binary.headers.is_64 => x86::decode,
+            elf::EM_AARCH64 if binary.headers.is_64 => arm64::decode,
+            _ => return Err("only x86-64 and arm64 code can be decoded to find its exits".into()),
+        };
+        let may_have_shadow_stack = allows_shadow_stack(binary) == Some(true);
+        Ok(Self { image, decoder, frames: Frames::of(binary), may_have_shadow_stack })
+    }
+
+    /// The `sites`, with file offsets in place of their addresses.
+    pub fn in_file(&self, sites: BTreeMap<u64, Site>) -> Result<Vec<(u64, Site)>, String> {
+        let in_file = |(address, site)| Some((self.image.layout.offset(address)?, site));
+        sites.into_iter().map(in_file).collect::<Option<_>>().ok_or_else(|| "its code is not in this file".into())
+    }
+
+    pub fn is_stub(&self, address: u64) -> bool {
+        let is_in = |name| self.image.parts[0].headers.section(name).is_some_and(|it| it.addresses.contains(&address));
+        [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().any(is_in)
+    }
+
+    /// The extent of the function that `address` is in: by its symbol, or else by unwind tables or the machine code.
+    pub fn function_around(&self, address: u64) -> Option<Range<u64>> {
+        let symbol = self.image.table.find(address).ok().map(|symbol| symbol.start..symbol.end);
+        symbol.or_else(|| self.image.function_around(address).cloned())
+    }
 }
 
 impl Program for File<'_> {
@@ -63,10 +87,9 @@ impl Program for File<'_> {
 
     fn landing(&self, target: u64) -> Landing {
         let Image { parts, table, go, .. } = self.image;
-        let is_in = |name| parts[0].headers.section(name).is_some_and(|it| it.addresses.contains(&target));
         // Go has no parts, so any jump out of a function is a tail call, even one into the middle of another.
         let is_go = go.as_ref().is_some_and(|go| go.function_at(&parts[0], target).is_some());
-        if is_go || [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().any(is_in) {
+        if is_go || self.is_stub(target) {
             return Landing::Function;
         }
         if let Ok(symbol) = table.find(target) {

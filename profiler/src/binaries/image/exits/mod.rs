@@ -3,6 +3,7 @@
 //! A call ends at a return, or at a jump to another function. [`flow`] finds the function's instructions, and this
 //! chooses among them. Wherever that cannot be done for certain, the answer is a refusal with its reason.
 
+mod allocator;
 mod arm64;
 mod file;
 mod flow;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 use profiler_common::probe::{Condition, PARTS, Part, Site, jump};
 
+pub use allocator::{Allocator, allocator, may_allocate};
 pub use file::probes;
 use flow::Code;
 use instruction::{Flow, Instruction};
@@ -55,7 +57,7 @@ trait Program {
 fn sites(program: &dyn Program, function: &Function) -> Result<BTreeMap<u64, Site>, String> {
     let code = Code::of(program, function)?;
     let blank = Site { on_goroutine: function.on_goroutine.into(), ..Site::BLANK };
-    let entry = first_probeable(&code)?;
+    let entry = first_probeable(program, function.body.start)?;
     let mut sites = BTreeMap::from([(entry, Site { enters: 1, ..blank })]);
     let trusts_frames = describes_epilogues(program, &code);
     let mut is_reserved = false;
@@ -94,10 +96,9 @@ fn sites(program: &dyn Program, function: &Function) -> Result<BTreeMap<u64, Sit
 }
 
 /// The entry, or the first instruction after it that can be probed. The stack must be the same there.
-fn first_probeable(code: &Code) -> Result<u64, String> {
-    let mut address = code.parts[0].start;
+fn first_probeable(program: &dyn Program, mut address: u64) -> Result<u64, String> {
     loop {
-        match code.instructions.get(&address) {
+        match program.decode(address) {
             Some(instruction) if instruction.can_be_probed => return Ok(address),
             Some(Instruction { len, flow: Flow::Next | Flow::Padding, reserves: None, moves_stack: false, .. }) => {
                 address += len

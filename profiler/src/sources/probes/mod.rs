@@ -1,7 +1,7 @@
-//! Breakpoints for `fn:` sources, in the target's processes and in no others.
+//! Breakpoints for `fn:` and for allocators, in the target's processes and in no others.
 //!
 //! ```text
-//! binaries::find_function -sites--> tracefs: one uprobe event for all of them --> linked to the eBPF program
+//! a source's Finder -------sites--> tracefs: one uprobe event for all of them --> linked to the eBPF program
 //!                                        ^
 //! eBPF: a process came or went --> processes: a perf event on each thread, for which the kernel sets the breakpoints
 //! ```
@@ -12,21 +12,39 @@
 //! The events are defined in tracefs, and not by the `uprobe` PMU, for that inheritance. The PMU reads its file's path
 //! again at each fork, from the memory of whichever process forks, and when that fails the fork fails.
 
+mod events;
+mod files;
+mod finder;
+mod processes;
+mod tracefs;
+mod watch;
+
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use profiler_common::config::filter;
 use profiler_common::records::change;
+use profiler_common::tables::{Control, Row};
 
-use super::Wanted;
-use super::events::Events;
-use super::processes::Processes;
-use super::watch::Watched;
-use crate::bpf::Kernel;
-use crate::sources::Members;
+use super::description::BeforeExec;
+use super::{Members, Request, Tracker};
+use crate::bpf::{Identifier, Kernel, Needs, word};
+use events::Events;
+pub(super) use files::{Files, Placed, replaced_files};
+pub(super) use finder::{Finder, Found};
+use processes::Processes;
+pub use tracefs::{SUBCOMMAND as CLEANER_SUBCOMMAND, clean_up_after_parent};
+use watch::Watched;
 
+/// Probed instructions in one capture.
+const SITES: u32 = 8192;
+/// How long after an exec a program is taken to have loaded its libraries.
+const LOADING_TIME: Duration = Duration::from_millis(30);
 /// Changes that can wait for the thread.
 const MOST_WAITING: usize = 16_384;
 /// The longest that a command waits for its breakpoints.
@@ -52,73 +70,105 @@ enum Job {
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
 }
 
+/// Asks for what breakpoints need, with the `program` that runs at them.
+pub(super) fn need<'a>(request: &Request, needs: &'a mut Needs, program: &'static str) -> &'a mut Needs {
+    Identifier::need(needs, request.possible_cpus);
+    needs.map("SITES", SITES).program(program).tracepoint("sched_process_exec", "process_executed");
+    // On the whole host every process has the breakpoints, so it does not matter who comes and goes.
+    if request.config.whole_host == 0 {
+        needs.tracepoint("sched_process_exit", "process_ended").tracepoint("sched_process_fork", "process_forked");
+        if request.config.filter != filter::PROCESSES {
+            needs.tracepoint("cgroup_attach_task", "process_moved");
+        }
+    }
+    needs
+}
+
 /// The handle of the thread that keeps the breakpoints where they belong. Dropping it removes them all.
-pub struct Probes {
+pub(super) struct Probes {
     /// The threads run until this is taken.
     running: Option<(SyncSender<Job>, tokio::sync::oneshot::Sender<()>)>,
     /// It is disconnected once every breakpoint has gone.
-    pub notes: Receiver<String>,
+    notes: Receiver<String>,
+    lasting_notes: Vec<String>,
+    follows_libraries: bool,
     /// A change did not fit in the queue.
-    pub missed_changes: bool,
+    missed_changes: bool,
 }
 
-struct Prober {
+struct Prober<F> {
     // In the order in which they must end.
     processes: Processes,
-    events: Events,
+    events: Events<F>,
     note: SyncSender<String>,
+    /// The processes that have just begun a program, each with the time at which to look at its libraries.
+    loading: VecDeque<(Instant, u32)>,
 }
 
 impl Probes {
-    /// Probes the target's present processes, or says why a function cannot be timed. With no processes, each path is
-    /// looked up in our own root. The notes hold for the whole capture.
-    pub fn start(kernel: &Kernel, wanted: Vec<Wanted>, members: &Members) -> Result<(Self, Vec<String>)> {
+    /// Probes the target's present processes, or says why that cannot be done.
+    pub fn start<F: Finder>(kernel: &Kernel, finder: F, members: &Members) -> Result<Self> {
         let ((jobs, queue), (note, notes)) = (mpsc::sync_channel(MOST_WAITING), mpsc::sync_channel(16));
         let writes = jobs.clone();
         let (watched, watching) =
             Watched::start(move || _ = writes.send(Job::Overwritten)).context("cannot watch files for writes")?;
-        let mut events = Events::new(kernel, wanted, members.whole_host, watched)?;
+        let mut events = Events::new(kernel, finder, members.whole_host, watched)?;
         // The programs report each process that comes after this look.
         let pids = (members.pids)();
-        let lasting_notes = events.add_first_files(&pids)?;
-        let mut prober = Prober { processes: Processes::default(), events, note };
+        let lasting_notes = events.add_first_files(&pids, members.command)?;
+        let mut prober = Prober { processes: Processes::default(), events, note, loading: VecDeque::new() };
         pids.iter().for_each(|&pid| prober.probe(pid));
         let thread = std::thread::Builder::new().name("probes".into()).spawn(move || prober.run(&queue));
         thread.context("cannot start a thread")?;
-        Ok((Self { running: Some((jobs, watching)), notes, missed_changes: false }, lasting_notes))
+        let follows_libraries = F::FOLLOWS_LIBRARIES;
+        Ok(Self { running: Some((jobs, watching)), notes, lasting_notes, follows_libraries, missed_changes: false })
     }
 
     fn submit(&self, job: Job) -> bool {
         self.running.as_ref().is_some_and(|(jobs, _)| jobs.try_send(job).is_ok())
     }
+}
 
-    pub fn changed(&mut self, pid: u32, change: u64) {
-        self.missed_changes |= !self.submit(Job::Changed { pid, change });
+impl Tracker for Probes {
+    fn sweep(&mut self, _: &Kernel, _: bool) -> Result<Vec<Row>> {
+        self.submit(Job::LookForFiles);
+        Ok(Vec::new())
     }
 
-    /// Makes up for missed changes, given all of the target's processes.
-    pub fn recount(&mut self, pids: Vec<u32>) {
-        self.missed_changes = !self.submit(Job::Recount(pids));
+    fn process_changed(&mut self, pid: u32, change: u64) {
+        if change != change::MET_FILE || self.follows_libraries {
+            self.missed_changes |= !self.submit(Job::Changed { pid, change });
+        }
     }
 
-    /// Gives what a command must call between fork and exec, to be probed from its first instruction. It makes only
-    /// system calls.
-    pub fn expect_command(&self) -> io::Result<impl FnMut() -> io::Result<()> + use<>> {
+    /// Makes up for missed changes.
+    fn after_records(&mut self, kernel: &Kernel, members: &Members) {
+        if word!(kernel.control, 0, Control, changes_lost).swap(0, SeqCst) != 0 || self.missed_changes {
+            self.missed_changes = !self.submit(Job::Recount((members.pids)()));
+        }
+    }
+
+    /// The command waits for its breakpoints, so that it is probed from its first instruction.
+    fn before_exec(&self) -> io::Result<Option<BeforeExec>> {
         let (ours, mut theirs) = UnixStream::pair()?;
         [&ours, &theirs].into_iter().try_for_each(|end| end.set_read_timeout(Some(COMMAND_WAIT)))?;
         self.submit(Job::Command(ours));
-        Ok(move || theirs.write_all(&std::process::id().to_ne_bytes()).and_then(|()| theirs.read_exact(&mut [0])))
+        let wait =
+            move || theirs.write_all(&std::process::id().to_ne_bytes()).and_then(|()| theirs.read_exact(&mut [0]));
+        Ok(Some(Box::new(wait)))
     }
 
-    pub fn look_for_files(&self) {
-        self.submit(Job::LookForFiles);
+    fn lasting_notes(&self) -> &[String] {
+        &self.lasting_notes
     }
 
-    /// Waits for the notes about the changes so far.
-    pub fn catch_up(&self) {
-        let (done, signal) = mpsc::channel();
-        self.submit(Job::Wait(done));
-        let _ = signal.recv_timeout(END_WAIT);
+    fn take_notes(&mut self, last: bool) -> Vec<String> {
+        if last {
+            let (done, signal) = mpsc::channel();
+            self.submit(Job::Wait(done));
+            let _ = signal.recv_timeout(END_WAIT);
+        }
+        self.notes.try_iter().collect()
     }
 }
 
@@ -130,10 +180,15 @@ impl Drop for Probes {
     }
 }
 
-impl Prober {
+impl<F: Finder> Prober<F> {
     fn run(mut self, jobs: &Receiver<Job>) {
         loop {
-            match jobs.recv_timeout(self.processes.tidy()) {
+            while let Some((_, pid)) = self.loading.pop_front_if(|(due, _)| *due <= Instant::now()) {
+                self.look_for_files(pid, false);
+            }
+            let loaded =
+                self.loading.front().map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
+            match jobs.recv_timeout(self.processes.tidy().min(loaded)) {
                 Ok(job) => self.work(job),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -156,7 +211,9 @@ impl Prober {
             Job::Changed { pid, change: change::EXECUTED } => {
                 self.look_for_files(pid, false);
                 self.probe(pid);
+                self.loading.extend(F::FOLLOWS_LIBRARIES.then(|| (Instant::now() + LOADING_TIME, pid)));
             }
+            Job::Changed { pid, change: change::MET_FILE } => self.look_for_files(pid, false),
             Job::Changed { pid, change: change::EXECUTED_UNPROBED } => {
                 self.probe(pid);
                 if !self.events.is_whole_host && !self.events.ids().is_empty() {
@@ -209,7 +266,7 @@ impl Prober {
         }
         self.processes.close_all();
         if let Err(error) = self.events.drop_changed_files() {
-            self.tell(format!("functions are no longer timed in some files: {error:#}"));
+            self.tell(format!("some files are no longer probed: {error:#}"));
         }
         self.probe_all();
         self.tell(

@@ -1,6 +1,6 @@
-//! The files that timed functions are in, and the sites in each.
+//! The files that have breakpoints, and the sites in each.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -11,15 +11,15 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use profiler_common::probe::Site;
 
-use super::Wanted;
 use super::watch::{Lease, Watched};
-use crate::binaries::{self, Binary};
+use crate::binaries::Binary;
 use crate::bpf::Identifier;
 use crate::scope::Root;
 use crate::scope::process;
 
-/// Pairs of a function and a file in one capture. Each keeps its file on the disk until the capture ends.
+/// Pairs of a source and a file in one capture. Each keeps its file on the disk until the capture ends.
 const MOST_FILES: usize = 64;
+const MOST_WITHOUT_SITES: usize = 4096;
 
 /// A site in a file.
 #[derive(Clone)]
@@ -29,7 +29,12 @@ pub struct Placed {
     pub site: Site,
 }
 
-/// A file that has been looked into for a function.
+/// A source, and the id of a file's inode.
+type Key = (u8, Option<u64>);
+/// What a write to a file changes: its time and its size.
+type Version = (SystemTime, u64);
+
+/// A file that has been looked into for a source.
 struct Tried {
     /// While this is open, no other file can get the id of its inode.
     file: Arc<File>,
@@ -38,13 +43,12 @@ struct Tried {
 
 enum State {
     /// There are no sites if the function was refused.
-    Decoded { version: Option<(SystemTime, u64)>, lease: Option<Lease>, placed: Vec<Placed> },
+    Decoded { version: Option<Version>, lease: Option<Lease>, placed: Vec<Placed> },
     /// It has had a writer since. If it had a lease before, getting one again shows that the writer has finished.
     Overwritten { had_lease: bool },
 }
 
-/// What a write to a file changes.
-fn version(file: &File) -> Option<(SystemTime, u64)> {
+fn version(file: &File) -> Option<Version> {
     file.metadata().and_then(|metadata| Ok((metadata.modified()?, metadata.len()))).ok()
 }
 
@@ -56,32 +60,32 @@ impl Tried {
 }
 
 pub struct Files {
-    /// By source, and the id of the file's inode.
-    tried: HashMap<(u8, Option<u64>), Tried>,
+    tried: HashMap<Key, Tried>,
+    /// The files that have nothing to probe. They are not kept open.
+    without_sites: HashSet<(Key, Option<Version>)>,
     watched: Watched,
     identifier: Identifier,
 }
 
 impl Files {
     pub fn new(identifier: Identifier, watched: Watched) -> Self {
-        Self { tried: HashMap::new(), watched, identifier }
+        Self { tried: HashMap::new(), without_sites: HashSet::new(), watched, identifier }
     }
 
-    /// The sites of a function in the file at its path under `root`; none if there is no such file, or it has been
-    /// tried. With `pid`, the files count too that this process had from there before they were replaced.
-    pub fn find(&mut self, wanted: &Wanted, root: &Arc<Root>, pid: Option<u32>) -> Result<Vec<Placed>> {
-        let present = root.open(&wanted.path).ok();
-        let replaced = pid.map_or_else(Vec::new, |pid| replaced_files(pid, &wanted.path, present.as_ref()));
-        let mut placed = present.map_or(Ok(Vec::new()), |file| self.decode(wanted, root, file))?;
-        for file in replaced {
-            placed.extend(self.decode(wanted, root, file).context("a process still runs an earlier file")?);
-        }
-        Ok(placed)
-    }
-
-    fn decode(&mut self, wanted: &Wanted, root: &Arc<Root>, file: File) -> Result<Vec<Placed>> {
+    /// The sites that `find` gives for `file`, which is at `path` under `root`; none if the file has been tried for this `source`.
+    pub fn decode(
+        &mut self,
+        source: u8,
+        path: &Path,
+        root: &Arc<Root>,
+        file: File,
+        find: impl FnOnce(&Arc<Binary>) -> Result<Vec<(u64, Site)>>,
+    ) -> Result<Vec<Placed>> {
         // Two containers of one image share the inode behind their overlays, and a probe is on the inode.
-        let key = (wanted.source, self.identifier.inode(&file));
+        let key = (source, self.identifier.inode(&file));
+        if self.without_sites.contains(&(key, version(&file))) {
+            return Ok(Vec::new());
+        }
         let needs_lease = match self.tried.get(&key).map(|tried| &tried.state) {
             Some(State::Decoded { .. }) => return Ok(Vec::new()),
             Some(&State::Overwritten { had_lease }) => had_lease,
@@ -90,18 +94,24 @@ impl Files {
                 false
             }
         };
-        let binary = Arc::new(Binary::new(file.try_clone()?, wanted.path.to_string_lossy().into(), Some(root.clone())));
+        let binary = Arc::new(Binary::new(file.try_clone()?, path.to_string_lossy().into(), Some(root.clone())));
         let file = Arc::new(file);
         let lease = self.watched.add(&file).context("cannot watch the file for writes, with inotify")?;
         if needs_lease && lease.is_none() {
             return Ok(Vec::new());
         }
         let version = version(&file);
-        let place =
-            |(offset, site)| Placed { file: file.clone(), offset, site: Site { source: wanted.source, ..site } };
-        let found =
-            binaries::find_function(&binary, &wanted.symbol).map(|sites| Vec::from_iter(sites.into_iter().map(place)));
+        let place = |(offset, site)| Placed { file: file.clone(), offset, site: Site { source, ..site } };
+        let found = find(&binary).map(|sites| Vec::from_iter(sites.into_iter().map(place)));
         let placed = found.as_ref().cloned().unwrap_or_default();
+        if found.as_ref().is_ok_and(Vec::is_empty) {
+            if self.without_sites.len() >= MOST_WITHOUT_SITES {
+                self.without_sites.clear();
+            }
+            self.without_sites.insert((key, version));
+            self.tried.remove(&key);
+            return found;
+        }
         self.tried.insert(key, Tried { file, state: State::Decoded { version, lease, placed } });
         found
     }
@@ -128,7 +138,7 @@ impl Files {
 }
 
 /// The deleted files that `pid` runs and that were at `path`, where `present` is now.
-fn replaced_files(pid: u32, path: &Path, present: Option<&File>) -> Vec<File> {
+pub fn replaced_files(pid: u32, path: &Path, present: Option<&File>) -> Vec<File> {
     let resolved = present.and_then(|file| std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok());
     let resolved = resolved.as_deref().unwrap_or(path);
     let mappings = process::code_mappings(pid).into_iter();

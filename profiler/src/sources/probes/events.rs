@@ -1,19 +1,19 @@
-//! From functions to uprobe events: having the eBPF program run at their sites.
+//! From sites to uprobe events, which have the eBPF program run there.
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use profiler_common::probe::{Site, site_key};
 
-use super::Wanted;
 use super::files::{Files, Placed};
+use super::finder::{Finder, Found};
 use super::tracefs::Definitions;
 use super::watch::Watched;
 use crate::bpf::{self, HashMap, Identifier, Kernel};
 use crate::perf::tracepoint_on;
-use crate::scope::Root;
 
 struct Event {
     id: u64,
@@ -21,8 +21,8 @@ struct Event {
     link: OwnedFd,
 }
 
-pub struct Events {
-    wanted: Vec<Wanted>,
+pub struct Events<F> {
+    finder: F,
     /// The breakpoints go into every process.
     pub is_whole_host: bool,
     program: OwnedFd,
@@ -36,13 +36,13 @@ pub struct Events {
     definitions: Definitions,
 }
 
-impl Events {
-    pub fn new(kernel: &Kernel, wanted: Vec<Wanted>, is_whole_host: bool, watched: Watched) -> Result<Self> {
+impl<F: Finder> Events<F> {
+    pub fn new(kernel: &Kernel, finder: F, is_whole_host: bool, watched: Watched) -> Result<Self> {
         Ok(Self {
-            wanted,
+            finder,
             is_whole_host,
             files: Files::new(Identifier::new(kernel)?, watched),
-            program: kernel.object.program("site_reached")?.try_clone_to_owned()?,
+            program: kernel.object.program(F::PROGRAM)?.try_clone_to_owned()?,
             sites: HashMap::open(&kernel.object, "SITES")?,
             numbered: 0,
             events: Vec::new(),
@@ -55,43 +55,24 @@ impl Events {
         self.events.iter().map(|event| event.id).collect()
     }
 
-    /// Probes each function in every different file that one of `pids` has at its path, and gives what a reader of the
-    /// figures should know.
-    pub fn add_first_files(&mut self, pids: &[u32]) -> Result<Vec<String>> {
-        let (mut placed, mut notes) = (Vec::new(), Vec::new());
-        for wanted in &self.wanted {
-            let first = placed.len();
-            let roots = pids.iter().filter_map(|&pid| Some((Root::of_process(pid).ok()?, Some(pid))));
-            for (root, pid) in roots.chain(pids.is_empty().then(|| (Root::host(), None))) {
-                placed.extend(self.files.find(wanted, &Arc::new(root), pid)?);
-            }
-            let (path, symbol) = (wanted.path.display(), &wanted.symbol);
-            ensure!(placed.len() > first, "the target has no file {path}; write the path as its processes see it");
-            if placed[first..].iter().any(|placed| placed.site.is_tail_call != 0) {
-                notes.push(format!("{symbol} can end by jumping to another function, whose time is not counted"));
-            }
-        }
-        self.add(placed)?;
-        Ok(notes)
+    /// Probes what is found in the files of `pids` or of the `command`, and gives what a reader of the figures should know.
+    pub fn add_first_files(&mut self, pids: &[u32], command: Option<&Path>) -> Result<Vec<String>> {
+        let (placed, notes) = self.finder.first(&mut self.files, pids, command)?;
+        self.add(placed).map(|()| notes)
     }
 
-    /// Probes the files that `pid` has at the paths, if they are new. It gives a note for each. A process that
-    /// `has_joined` may also run files that were replaced before the capture.
+    /// Probes what is found in the files of `pid` that are new. It gives a note for each.
     pub fn add_later_files(&mut self, pid: u32, has_joined: bool) -> Vec<String> {
-        let Ok(root) = Root::of_process(pid).map(Arc::new) else { return Vec::new() };
-        let indices = 0..self.wanted.len();
-        let add = |index| {
-            let placed = self.files.find(&self.wanted[index], &root, has_joined.then_some(pid));
+        let mut all = Vec::new();
+        for Found { placed, if_late, if_failed, notes } in self.finder.later(&mut self.files, pid, has_joined) {
             let is_new = placed.as_ref().is_ok_and(|placed| !placed.is_empty());
-            let result = placed.and_then(|placed| self.add(placed));
-            let Wanted { path, symbol, .. } = &self.wanted[index];
-            let other = format!("a process has another file at {}", path.display());
-            match result {
-                Ok(()) => is_new.then(|| format!("{other}, which was probed late; calls may be missing")),
-                Err(error) => Some(format!("{other}, in which {symbol} is not timed: {error:#}")),
-            }
-        };
-        indices.filter_map(add).collect()
+            all.extend(notes);
+            all.extend(match placed.and_then(|placed| self.add(placed)) {
+                Ok(()) => is_new.then_some(if_late),
+                Err(error) => Some(format!("{if_failed}: {error:#}")),
+            });
+        }
+        all
     }
 
     pub fn has_changed_files(&self) -> bool {
