@@ -101,7 +101,7 @@ pub struct Site {
     pub jump: u8,
     /// 1 in Go code, which runs on a stack that can move.
     pub on_goroutine: u8,
-    /// 1 if the jump is known to lead to another function. Only userspace reads this.
+    /// 1 if the jump is known to lead to another function.
     pub is_tail_call: u8,
     /// At the entry of an allocator's function, a value of [`crate::sources::memory::call`].
     pub call: u8,

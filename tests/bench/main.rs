@@ -7,6 +7,7 @@
 mod browser;
 mod emulated;
 mod measure;
+mod memory;
 mod runtimes;
 mod sampling;
 mod scale;
@@ -14,7 +15,7 @@ mod servers;
 mod switches;
 mod waits;
 
-const ON_THE_HOST: [(&str, fn()); 14] = [
+const ON_THE_HOST: [(&str, fn()); 15] = [
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
     ("derive", sampling::deriving_rules),
@@ -24,6 +25,7 @@ const ON_THE_HOST: [(&str, fn()); 14] = [
     ("switch", switches::group_reads),
     ("wall", waits::wall_time),
     ("threads", waits::threads),
+    ("memory", memory::all),
     ("crowd", scale::crowd),
     ("growth", scale::growth),
     ("page", scale::page),

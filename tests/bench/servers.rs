@@ -5,15 +5,16 @@ use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use profiler_tests::{Cgroup, Guard, free_port, wait_for_port};
+use profiler_tests::{Cgroup, Guard, Run, free_port, wait_for_port};
 use tempfile::TempDir;
 
-use crate::measure::{MB, Objects, Rounds, Tool, table, time_programs};
+use crate::measure::{MB, Objects, Rounds, Tool, field, table, time_programs};
 
 /// Debian's redis in a cgroup of its own, kept busy over loopback.
 pub struct Redis {
     _load: Guard,
     server: Guard,
+    port: u16,
     pub cgroup: Cgroup,
     pub folder: TempDir,
 }
@@ -34,9 +35,16 @@ impl Redis {
         Self {
             _load: Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null())),
             server,
+            port,
             cgroup,
             folder,
         }
+    }
+
+    /// How many commands it has served.
+    pub fn commands(&self) -> f64 {
+        let info = Run::ok(Command::new("redis-cli").args(["-p", &self.port.to_string(), "info", "stats"])).stdout;
+        field(&info, "total_commands_processed:").unwrap()
     }
 }
 

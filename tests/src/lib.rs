@@ -6,6 +6,7 @@ mod cgroup;
 mod container;
 mod guest;
 mod live;
+pub mod memory;
 mod names;
 mod process;
 mod profile;

@@ -12,7 +12,7 @@ use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
 use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 16] = [
+const ROWS: [&str; 17] = [
     "sample",
     "start",
     "derive",
@@ -22,6 +22,7 @@ const ROWS: [&str; 16] = [
     "switch",
     "wall",
     "threads",
+    "memory",
     "crowd",
     "growth",
     "page",

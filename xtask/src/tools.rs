@@ -26,10 +26,13 @@ const DEBIAN: &[&str] = &[
     "g++",
     "git",
     "golang-go",
+    "heaptrack",
     "lib32gcc-12-dev",
     "libbpf-tools",
     "libc6-dev-i386",
+    "libjemalloc2",
     "libpython3-dev",
+    "libtcmalloc-minimal4",
     "linux-perf",
     "lld",
     "luajit",
@@ -59,6 +62,7 @@ const DEBIAN: &[&str] = &[
     "systemd",
     "tmux",
     "wrk",
+    "zstd",
 ];
 
 /// conda-forge packages that `cargo xtask test` needs, each with a program that shows it is there.

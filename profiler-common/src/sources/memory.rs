@@ -13,6 +13,9 @@ pub const FILTER_WORDS: u32 = 1 << 17;
 /// Samples that one run of `check_samples` takes.
 pub const CHECKS: u32 = 1024;
 
+/// The `page` in the key of a sample that was part of a larger page when it was taken.
+pub const IN_HUGE_PAGE: u16 = 1;
+
 /// What a sample is of. It is an index into [`State::gaps`].
 pub mod pool {
     pub const PAGES: usize = 0;

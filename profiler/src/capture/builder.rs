@@ -65,6 +65,7 @@ impl Builder {
                 }
             }
             Some(Build::Process(pid, library)) => self.store.meet_process(pid, library, &note),
+            Some(Build::Runtime(kind)) => self.store.expect_runtime(kind),
             Some(Build::Finish(batch)) => {
                 let mut walks = lock(&batch).take().unwrap_or_default();
                 while let Some(table) = self.finish(&mut walks) {

@@ -100,7 +100,7 @@ impl Capture {
         let members = Members {
             pids: &|| self.scopes.processes(&self.plan.target),
             whole_host: self.scopes.whole_host,
-            command: None,
+            command: &[],
         };
         self.trackers.iter_mut().for_each(|tracker| tracker.after_records(&self.kernel, &members));
         wants_drain

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use profiler_common::frame::ObjectId;
+use profiler_common::runtimes::FrameKind;
 
 use super::builder;
 use super::kept::Ticket;
@@ -76,6 +77,7 @@ pub(super) enum Build {
     Table(ObjectId, Weak<Binary>, Ticket),
     /// A process, with the library of a runtime that needs a layout for each process, if it has one.
     Process(u32, Option<Loaded>),
+    Runtime(FrameKind),
     Finish(Batch),
     Wait(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>, Until),
 }

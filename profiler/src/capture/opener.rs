@@ -126,6 +126,11 @@ impl Opener {
             Job::Layout(pid, library) => drop(self.builds.try_send(Build::Process(pid, Some(library)))),
             Job::Processes(pids) => pids.into_iter().for_each(|pid| _ = self.scan(pid)),
             Job::Program(path) => {
+                // A version manager puts a script in the runtime's place, which leaves only the name to go by.
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                let name = name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.');
+                let named = self.runtimes.iter().filter(|runtime| runtime.name() == name);
+                named.for_each(|runtime| _ = self.builds.try_send(Build::Runtime(runtime.kind())));
                 let root = self.root_of(std::process::id());
                 let Ok(program) = process::interpreter_of(&path).unwrap_or(path).canonicalize() else { return };
                 let libraries = self.runtimes.iter().flat_map(|runtime| runtime.files_of(&program));

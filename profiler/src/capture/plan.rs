@@ -13,6 +13,8 @@ use crate::sources::{RESIDENT, Source};
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub target: Target,
+    /// If that is a command: other files that its words name, and that it may run or preload.
+    pub named_files: Vec<PathBuf>,
     /// `None` is every CPU.
     pub cpus: Option<Vec<u32>>,
     pub groups: Vec<event::Group>,
@@ -47,6 +49,7 @@ impl Plan {
     pub fn new(target: Target, tuning: Tuning) -> Self {
         Self {
             target,
+            named_files: Vec::new(),
             cpus: None,
             groups: Vec::new(),
             counts_only: false,
@@ -64,6 +67,12 @@ impl Plan {
             on_demand: false,
             tuning,
         }
+    }
+
+    /// The command's program and the files that its words name. It is empty for any other target.
+    pub fn command_files(&self) -> Vec<PathBuf> {
+        let Target::Command(program) = &self.target else { return Vec::new() };
+        [program].into_iter().chain(&self.named_files).cloned().collect()
     }
 
     pub fn samples_memory(&self) -> bool {

@@ -146,9 +146,9 @@ impl Capture {
         // Tables are built on another thread while the verifier works on this one.
         let catalog = Catalog::new(&mut kernel, scopes.hierarchy.clone(), &plan.tuning)?;
         if let Some(files) = &catalog.files {
-            if let Target::Command(program) = &plan.target {
+            if let Target::Command(_) = &plan.target {
+                plan.command_files().into_iter().for_each(|file| _ = files.submit(Job::Program(file)));
                 // It will most likely use the same C library and loader as this process.
-                files.submit(Job::Program(program.clone()));
                 files.submit(Job::Processes(vec![std::process::id()]));
             }
             files.submit(Job::Processes(scopes.processes(&plan.target)));
@@ -173,7 +173,7 @@ impl Capture {
             roots.iter().for_each(|&pid| kernel.follow(pid));
             (0..2).flat_map(|_| scopes.processes(&plan.target)).for_each(|pid| kernel.follow(pid));
         }
-        let command = if let Target::Command(program) = &plan.target { Some(&**program) } else { None };
+        let command = &plan.command_files();
         let members = Members { pids: &|| scopes.processes(&plan.target), whole_host: scopes.whole_host, command };
         let start = |(kind, spans): (&Description, Vec<_>)| kind.start.map(|start| start(&kernel, &spans, &members));
         let trackers = layout.spans_by_kind().filter_map(start).collect::<Result<Vec<_>>>()?;

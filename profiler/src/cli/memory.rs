@@ -1,5 +1,7 @@
 //! `profiler memory`: which code holds the memory.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -8,7 +10,7 @@ use super::flags::{TargetArgs, TuningArgs};
 use super::record::DEFAULT_FILE;
 use super::session::{self, RunArgs};
 use crate::capture::Plan;
-use crate::scope::Target;
+use crate::scope::{Target, process};
 use crate::sources::{ALLOCATIONS, RESIDENT, Source};
 use crate::usage::Usage;
 
@@ -37,6 +39,20 @@ pub struct Args {
     tuning: TuningArgs,
 }
 
+/// The programs and preloaded libraries among the arguments of `command`, as in `env LD_PRELOAD=x.so app` or `sh -c 'python3 x'`.
+///
+/// A page keeps the stack that it got when it was first touched, so it matters that those files are ready before they run.
+fn named_files(command: &[OsString]) -> Vec<PathBuf> {
+    const MOST_WORDS: usize = 16;
+    let arguments = command.iter().skip(1).filter_map(|argument| argument.to_str());
+    let words = arguments.flat_map(|argument| argument.split([' ', ';', '&', '|'])).filter(|word| !word.is_empty());
+    let files = words.take(MOST_WORDS).flat_map(|word| match word.strip_prefix("LD_PRELOAD=") {
+        Some(libraries) => std::env::split_paths(libraries).collect(),
+        None => Vec::from_iter(process::find_program(word.as_ref()).ok()),
+    });
+    files.collect()
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let plan = args.target.plan(Vec::new(), false, &args.run.command, None, &args.tuning)?;
     ensure!(
@@ -44,7 +60,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Usage("--allocations would slow every process of the host; choose a target with --container, -G or -p".into())
     );
     let sources = [&RESIDENT].into_iter().chain(args.allocations.then_some(&ALLOCATIONS));
-    let plan = Plan { latency: sources.map(Source::implied).collect(), ..plan };
+    let plan =
+        Plan { latency: sources.map(Source::implied).collect(), named_files: named_files(&args.run.command), ..plan };
     if args.run.dry_run {
         return session::dry_run(plan, &args.run);
     }

@@ -14,6 +14,7 @@ pub mod rest {
     pub const SHARED: &str = "[shared memory]";
     pub const KERNEL: &str = "[kernel memory]";
     pub const UNATTRIBUTED: &str = "[not attributed]";
+    pub const ALL: [&str; 6] = [BEFORE, INHERITED, FILE, SHARED, KERNEL, UNATTRIBUTED];
 }
 
 /// The memory of one cgroup at the end of a profile, in bytes.

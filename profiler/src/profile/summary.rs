@@ -144,8 +144,7 @@ impl Profile {
 
     pub fn quality(&self) -> Quality {
         let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| self.samples_in(sums)));
-        let named = [rest::BEFORE, rest::INHERITED, rest::FILE, rest::SHARED, rest::KERNEL, rest::UNATTRIBUTED];
-        let without = sum(named.into_iter().chain([Frame::TABLE_FULL]).map(samples));
+        let without = sum(rest::ALL.into_iter().chain([Frame::TABLE_FULL]).map(samples));
         let with_stack = sum(self.stacks.values().map(|sums| self.samples_in(sums))).saturating_sub(without);
         let nameless =
             |stack: &Stack| self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());

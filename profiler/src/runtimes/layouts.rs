@@ -151,7 +151,7 @@ impl Layouts {
         applied.inspect_err(|error| note(format!("{title} {place} shows only native frames: {error:#}"))).ok()
     }
 
-    fn join(&mut self, kind: FrameKind) -> Result<()> {
+    pub fn join(&mut self, kind: FrameKind) -> Result<()> {
         let name = super::of_kind(kind).context("it is of no known runtime")?.name();
         let joined = self.joined.entry(kind).or_insert_with(|| {
             let began = Instant::now();

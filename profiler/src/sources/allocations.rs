@@ -37,6 +37,10 @@ fn start(kernel: &Kernel, spans: &[Span], members: &Members) -> Result<Box<dyn T
     Ok(Box::new(Probes::start(kernel, Allocators { source: spans[0].number }, members)?))
 }
 
+fn is_library(path: &Path) -> bool {
+    image::may_allocate(&path.file_name().unwrap_or_default().to_string_lossy())
+}
+
 struct Allocators {
     source: u8,
 }
@@ -70,8 +74,7 @@ impl Allocators {
     /// Looks into the program of `pid`, and into those of its libraries whose names are an allocator's.
     fn of_process(&self, files: &mut Files, pid: u32) -> Vec<Found> {
         let Ok(root) = Root::of_process(pid).map(Arc::new) else { return Vec::new() };
-        let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let libraries = process::code_mappings(pid).into_iter().filter(|it| image::may_allocate(&name(&it.path)));
+        let libraries = process::code_mappings(pid).into_iter().filter(|it| is_library(&it.path));
         let libraries = libraries.take(8).filter_map(|it| {
             Some((scope::open_mapped(pid, &it.addresses).or_else(|| root.open(&it.path).ok())?, it.path))
         });
@@ -115,7 +118,7 @@ impl Allocators {
         let folders: Vec<_> = std::env::split_paths(&variable("LD_LIBRARY_PATH")).chain(own).chain(system).collect();
         let preloaded = Vec::from_iter(variable("LD_PRELOAD").split([':', ' ']).map(String::from));
         let names: BTreeSet<_> = std::mem::take(&mut look.libraries).into_iter().chain(preloaded).collect();
-        for name in names.iter().filter(|name| image::may_allocate(name.rsplit('/').next().unwrap_or_default())) {
+        for name in names.iter().filter(|name| is_library(Path::new(name))) {
             folders.iter().find_map(|folder| folder.join(name).canonicalize().ok()).inspect(|path| add(path, look));
         }
         placed
@@ -126,9 +129,14 @@ impl Finder for Allocators {
     const PROGRAM: &str = "allocator_reached";
     const FOLLOWS_LIBRARIES: bool = true;
 
-    fn first(&self, files: &mut Files, pids: &[u32], command: Option<&Path>) -> Result<(Vec<Placed>, Vec<String>)> {
+    fn first(&self, files: &mut Files, pids: &[u32], command: &[PathBuf]) -> Result<(Vec<Placed>, Vec<String>)> {
         let mut look = Look { notes: vec![COST.into()], ..Look::default() };
-        let mut all = command.map_or_else(Vec::new, |program| self.of_command(files, program, &mut look));
+        let mut all = Vec::new();
+        let (preloaded, programs): (Vec<_>, Vec<_>) = command.iter().partition(|path| is_library(path));
+        for program in programs {
+            look.libraries.extend(preloaded.iter().map(|path| path.to_string_lossy().into_owned()));
+            all.extend(self.of_command(files, program, &mut look));
+        }
         for Found { placed, if_failed, notes, .. } in pids.iter().flat_map(|&pid| self.of_process(files, pid)) {
             look.notes.extend(notes);
             match placed {

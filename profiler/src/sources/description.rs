@@ -1,7 +1,7 @@
 //! What the rest of the profiler knows about a source.
 
 use std::io;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use profiler_common::config::Config;
@@ -141,8 +141,8 @@ pub struct Members<'a> {
     /// Lists those that run now.
     pub pids: &'a dyn Fn() -> Vec<u32>,
     pub whole_host: bool,
-    /// If the target is a command, its program.
-    pub command: Option<&'a Path>,
+    /// If the target is a command, its program and the files that its words name.
+    pub command: &'a [PathBuf],
 }
 
 /// Code that runs in a command's process between fork and exec, and so may only make system calls.

@@ -1,7 +1,7 @@
 //! `fn`: the time from a function's entry to its exit, by breakpoints.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -95,7 +95,7 @@ impl Finder for Vec<Wanted> {
     const PROGRAM: &str = "site_reached";
 
     /// Finds each function in every different file that one of `pids` has at its path. With no processes, each path is looked up in our own root.
-    fn first(&self, files: &mut Files, pids: &[u32], _: Option<&Path>) -> Result<(Vec<Placed>, Vec<String>)> {
+    fn first(&self, files: &mut Files, pids: &[u32], _: &[PathBuf]) -> Result<(Vec<Placed>, Vec<String>)> {
         let (mut placed, mut notes) = (Vec::new(), Vec::new());
         for wanted in self {
             let first = placed.len();

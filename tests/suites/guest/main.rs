@@ -7,6 +7,7 @@ mod agent;
 mod events;
 mod harm;
 mod machine;
+mod memory;
 mod moves;
 mod names;
 mod whole_host;

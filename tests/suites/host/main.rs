@@ -2,6 +2,7 @@
 //! processes and cgroups that they made.
 
 mod agent;
+mod allocators;
 mod browser;
 mod claims;
 mod diff;

@@ -10,6 +10,7 @@ mod functions;
 mod harness;
 mod latency;
 mod locks;
+mod memory;
 mod names;
 mod native_frames;
 mod promises;

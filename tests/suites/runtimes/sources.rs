@@ -64,6 +64,7 @@ fn with_all_runtimes_the_verifier_is_far_from_its_limit() {
 fn that_holds_for_the_other_programs_that_take_stacks() {
     check_steps(&[
         &["record", "-v"],
+        &["memory", "-v", "--allocations"],
         &["latency", "-v", "runq,offcpu,syscall", "--stacks"],
         &["record", "-v", "-e", "{cpu-clock,page-faults}:S,syscalls:sys_enter_write"],
     ]);

@@ -27,7 +27,7 @@ fn features() -> Vec<Vec<String>> {
     let (sources, precise) = (sources().join(","), format!("{}P", TestPmu::TICKS));
     let flags: [&[&str]; 6] = [
         &["--latency", &sources],
-        &["--min-weight", "1ms"],
+        &["--min-weight", "1ms", "--memory"],
         &["-e", "{cpu-clock,page-faults,context-switches}:S", "--attribute", "thread"],
         &["-e", &precise],
         &["-e", "syscalls:sys_enter_write"],

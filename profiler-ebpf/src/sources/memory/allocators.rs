@@ -52,8 +52,13 @@ pub fn allocator_reached(context: ProbeContext) -> u32 {
             call::NONE if site.jump == jump::OUT => {
                 let open =
                     ALLOCATING.at(Task::current().tid()).filter(|open| open.sp == registers.get::<u64>(arch::SP))?;
+                // The only tail call that has a site is that of `calloc` to `memset(address, 0, size)`.
+                if site.is_tail_call != 0 && registers.get::<u64>(arch::CALL_ARGUMENTS[1]) as u32 != 0 {
+                    return None;
+                }
                 (open.sp, size) = (0, open.size);
-                address = result(open.result_at, registers.get(arch::RESULT));
+                let [argument, returned] = [arch::CALL_ARGUMENTS[0], arch::RESULT].map(|offset| registers.get(offset));
+                address = result(open.result_at, if site.is_tail_call != 0 { argument } else { returned });
                 if address == 0 {
                     return None;
                 }

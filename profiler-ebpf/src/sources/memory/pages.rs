@@ -12,7 +12,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::sources::Cost;
-use profiler_common::sources::memory::{FILTER_WORDS, event, next_gap, pool, verdict};
+use profiler_common::sources::memory::{FILTER_WORDS, IN_HUGE_PAGE, event, next_gap, pool, verdict};
 use profiler_common::tables::RowKey;
 
 use super::{add_sample, moves, remove_sample, state};
@@ -102,6 +102,7 @@ fn sample(context: *mut c_void, page: Page, order: u32) -> Option<()> {
     }
     let mut key = sums::key(RESIDENT.get(), place.cgroup());
     task.describe(&mut key);
+    key.page = if order > 0 { IN_HUGE_PAGE } else { 0 };
     stack::take(context, Start::Entry, &mut key);
     count_down(&key, page.0, order);
     None

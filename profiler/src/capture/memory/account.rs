@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profiler_common::sources::memory::Usage;
+use profiler_common::sources::memory::{IN_HUGE_PAGE, Usage};
 use profiler_common::tables::RowKey;
 
 use crate::capture::proportion::divide;
@@ -64,6 +64,13 @@ impl Account {
         if sampled > anonymous + error && !has_ended {
             surplus.clone_from(&stacks);
             scale(&mut surplus, sampled - anonymous);
+        }
+        if sampled > anonymous + error && has_ended {
+            // It may have given back parts of huge pages since the last check.
+            stacks.sort_unstable_by_key(|row| row.key.page == IN_HUGE_PAGE);
+            let first_huge = stacks.partition_point(|row| row.key.page != IN_HUGE_PAGE);
+            let (small, huge) = stacks.split_at_mut(first_huge);
+            scale(huge, anonymous.saturating_sub(total(small)));
         }
         scale(&mut stacks, in_stacks);
         let before = before.min(anonymous - in_stacks);

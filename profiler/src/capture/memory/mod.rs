@@ -10,7 +10,7 @@ mod account;
 mod ledger;
 mod tally;
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -31,6 +31,9 @@ use tally::{MOST_ENDED, Reading, Tally};
 const POOLS: [(u64, &str); 2] = [(PAGE_GAP, "pages"), (BLOCK_GAP, "live blocks")];
 /// The programs' arithmetic overflows past this.
 const LARGEST_GAP: u64 = 1 << 31;
+/// No event tells when a part of a huge page is given back, so all samples are checked now and then. This much time passes between two
+/// such checks for each sample, which is about a thousand times what checking it takes.
+const WAIT_PER_SAMPLE: Duration = Duration::from_micros(200);
 
 pub struct Memory {
     kernel_side: SampledMemory,
@@ -42,6 +45,7 @@ pub struct Memory {
     /// By pool: the mean of the bytes between two samples, and the largest that it has been in this interval.
     gaps: [u64; 2],
     widest_gaps: [u64; 2],
+    all_checked: Instant,
     /// From the drain that ends the interval.
     reading: Reading,
 }
@@ -70,6 +74,7 @@ impl Memory {
             most_samples: most_samples as usize / (1 + usize::from(live.is_some())),
             gaps,
             widest_gaps: gaps,
+            all_checked: Instant::now(),
             reading: Reading::default(),
         }))
     }
@@ -102,7 +107,7 @@ impl Memory {
             // If the interval has no room for all, the smallest lose their stacks.
             rows.sort_unstable_by_key(|row| std::cmp::Reverse(row.bytes));
             for (row, source) in rows.iter().filter(|row| row.bytes > 0).filter_map(|row| Some((row, source?))) {
-                entry.add_level(RowKey { source, ..row.key }, self.resident, row.marker, row.bytes);
+                entry.add_level(RowKey { source, page: 0, ..row.key }, self.resident, row.marker, row.bytes);
             }
         }
         for (&id, &charged) in &self.reading.charged {
@@ -193,7 +198,12 @@ impl Capture {
 
     fn replay_events(&mut self, memory: &mut Memory, ends_interval: bool) -> Result<()> {
         let known = memory.tally.ledgers.iter().flat_map(|ledger| &ledger.samples);
-        let unsure = known.filter(|(_, sample)| ends_interval || !sample.is_confirmed);
+        let checks_all =
+            ends_interval || memory.all_checked.elapsed() >= WAIT_PER_SAMPLE * known.clone().count() as u32;
+        if checks_all {
+            memory.all_checked = Instant::now();
+        }
+        let unsure = known.filter(|(_, sample)| checks_all || !sample.is_confirmed);
         let mut asked: HashMap<u64, u64> = unsure.map(|(&id, sample)| (id, sample.place)).collect();
         let (mut events, mut verdicts) = (Vec::new(), Vec::new());
         // The second round is for the samples that were taken during the first. It is short, so hardly any are left for the next drain.

@@ -206,11 +206,17 @@ impl Tally {
             }
         }
         let known = std::mem::take(&mut self.before);
+        let forks = usages
+            .values()
+            .filter(|(it, has_ended)| it.is_fork != 0 && it.owner.started_ns > self.began_ns && !has_ended);
+        let with_forks: HashSet<_> = forks.map(|(usage, _)| usage.owner.key.cgroup).collect();
         for (process, &(usage, has_ended)) in usages {
             let before = known.get(process).copied().unwrap_or(if process.1 < self.began_ns { u64::MAX } else { 0 });
             let (account, surplus) =
                 Account::new(usage, has_ended, stacks.remove(process).unwrap_or_default(), before, gap);
-            self.before.insert(*process, account.before);
+            // Its samples may be of pages that only its children have now, and then say nothing of how much old memory it has left.
+            let is_unsure = known.contains_key(process) && with_forks.contains(&usage.owner.key.cgroup);
+            self.before.insert(*process, if is_unsure { before } else { account.before });
             let cgroup = cgroups.entry(usage.owner.key.cgroup).or_default();
             cgroup.accounts.push(account);
             cgroup.surplus.extend(surplus);

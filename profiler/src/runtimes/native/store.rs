@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use profiler_common::frame::ObjectId;
+use profiler_common::runtimes::FrameKind;
 use profiler_common::tables::{TABLES, TablePlace};
 
 use super::snapshot::TableInUse;
@@ -109,6 +110,11 @@ impl Store {
     /// See [`Layouts::meet_process`].
     pub fn meet_process(&mut self, pid: u32, library: Option<Loaded>, note: &impl Fn(String)) {
         self.layouts.meet_process(pid, library, &mut self.worker, note);
+    }
+
+    /// Loads the step of a runtime before any of its files has been met. If that fails, the first such file says so.
+    pub fn expect_runtime(&mut self, kind: FrameKind) {
+        let _ = self.layouts.join(kind);
     }
 
     /// Ends the children that read files if they have been idle for a while. Gives how soon to call this again.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -56,7 +56,7 @@ impl<F: Finder> Events<F> {
     }
 
     /// Probes what is found in the files of `pids` or of the `command`, and gives what a reader of the figures should know.
-    pub fn add_first_files(&mut self, pids: &[u32], command: Option<&Path>) -> Result<Vec<String>> {
+    pub fn add_first_files(&mut self, pids: &[u32], command: &[PathBuf]) -> Result<Vec<String>> {
         let (placed, notes) = self.finder.first(&mut self.files, pids, command)?;
         self.add(placed).map(|()| notes)
     }

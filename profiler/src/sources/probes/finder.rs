@@ -1,6 +1,6 @@
 //! What a source that has breakpoints must say: in which files they go, and where.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -14,7 +14,7 @@ pub trait Finder: Send + 'static {
 
     /// The sites in the files of `pids`, or of the `command` that is about to run, with the notes that hold for the whole capture. An
     /// error keeps the capture from starting.
-    fn first(&self, files: &mut Files, pids: &[u32], command: Option<&Path>) -> Result<(Vec<Placed>, Vec<String>)>;
+    fn first(&self, files: &mut Files, pids: &[u32], command: &[PathBuf]) -> Result<(Vec<Placed>, Vec<String>)>;
 
     /// The same for the files of `pid` that are new. A process that `has_joined` may also run files that were replaced before the capture.
     fn later(&self, files: &mut Files, pid: u32, has_joined: bool) -> Vec<Found>;

@@ -153,8 +153,15 @@ fn lines(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Write) 
     // Processes that ended one after the other never held their memory together, so it is kept apart from what is held now.
     let is_mixed = is_level
         && [false, true].iter().all(|&ended| stacks().any(|(it, _)| it.pid != 0 && profile.has_ended(it) == ended));
+    // Nor does it mean anything to add up the pages that they shared.
+    let processes =
+        profile.cgroups.values().flat_map(|cgroup| &cgroup.memory).flat_map(|memory| memory.processes.values());
+    let hides_named = is_level && processes.filter(|process| process.has_ended).count() > 1;
+    let is_named = |stack: &Stack| {
+        stack.frames.first().is_some_and(|&id| rest::ALL.iter().any(|it| profile.frame(id).is_marker(it)))
+    };
     let mut tables = BTreeMap::<bool, BTreeMap<String, u64>>::new();
-    for (stack, sums) in stacks() {
+    for (stack, sums) in stacks().filter(|(stack, _)| !(hides_named && profile.has_ended(stack) && is_named(stack))) {
         let rows = tables.entry(is_mixed && profile.has_ended(stack)).or_default();
         add(rows.entry(name(profile, stack)).or_default(), measure.of(sums));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use profiler_tests::{
-    Agent, Cgroup, Guard, Run, assert_near, free_port, profiler, wait_for_port, wait_until, workload,
+    Agent, Cgroup, Gated, Guard, Run, assert_near, free_port, profiler, wait_for_port, wait_until, workload,
 };
 use prost::Message;
 
@@ -97,6 +97,30 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
     assert!(
         pyroscope.iter().all(|series| (series.labels["__name__"] == "process_cpu") == series.kind.starts_with("cpu/"))
     );
+}
+
+#[test]
+fn memory_is_pushed_as_a_heap_profile_without_the_processes_that_ended() {
+    let (cgroup, pyroscope, otlp) = (Cgroup::new("heap"), Receiver::start([]), Receiver::start([]));
+    let urls = [format!("--pyroscope={}", pyroscope.url()), format!("--otlp={}", otlp.url())];
+    let mut agent = Agent::on(&cgroup, &["--memory", "--interval=1h", &urls[0], &urls[1]]);
+    let [mut running, mut ended] = [(); 2].map(|()| Gated::start(cgroup.command(workload("leak")).args(["50", "0"])));
+    running.work();
+    ended.0.wait().unwrap();
+    agent.stop();
+    let (pyroscope, otlp) =
+        (accepted(&pyroscope.take(), protocols::pyroscope), accepted(&otlp.take(), protocols::otlp));
+    for all in [&pyroscope, &otlp] {
+        for (kind, expected) in [("inuse_space/bytes", 50_000_000), ("peak_space/bytes", 100_000_000)] {
+            let stacks = stacks(all.iter().filter(|series| series.kind == kind));
+            assert_near(
+                stacks.iter().filter(|(stack, _)| stack.contains("main;leak")).map(|(_, bytes)| bytes).sum(),
+                expected,
+                10.0,
+            );
+        }
+    }
+    assert!(pyroscope.iter().all(|series| (series.labels["__name__"] == "memory") == series.kind.ends_with("/bytes")));
 }
 
 #[test]

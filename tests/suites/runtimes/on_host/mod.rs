@@ -3,5 +3,6 @@
 mod builds;
 mod late_tables;
 mod lifetimes;
+mod memory;
 mod outputs;
 mod services;

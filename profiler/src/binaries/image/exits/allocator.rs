@@ -1,7 +1,6 @@
 //! Where to probe the allocator that a file has: at the entries of its functions, and at the returns that give an address.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 
 use profiler_common::probe::{Site, jump};
 use profiler_common::sources::memory::call;
@@ -65,8 +64,8 @@ impl Program for ThroughTailCalls<'_> {
 
     fn landing(&self, target: u64) -> Landing {
         match self.0.landing(target) {
-            // What lies behind a stub is probed under its own name.
-            Landing::Function if self.0.is_stub(target) => Landing::Function,
+            // Breakpoints in `memset` would slow all its other callers.
+            Landing::Function if self.0.is_stub(target) || self.0.name_at(target) == "memset" => Landing::Function,
             Landing::Unnamed(range) | Landing::Part(range) => Landing::Part(range),
             Landing::Function | Landing::Unknown => {
                 self.0.function_around(target).map_or(Landing::Unknown, Landing::Part)
@@ -83,15 +82,34 @@ impl Program for ThroughTailCalls<'_> {
     }
 }
 
-/// The addresses of the returns that can end a call of the function at `start`.
-fn returns(file: &File, start: u64) -> Result<Vec<u64>, String> {
+/// The sites at which a call of the function at `start`, which is of this `kind`, can end with an address.
+fn exits(file: &File, start: u64, kind: u8) -> Result<Vec<(u64, Site)>, String> {
     let (program, end) = (ThroughTailCalls(file), file.function_around(start).ok_or("nothing says where it ends")?.end);
     let code = Code::of(&program, &Function { body: start..end, cold: Vec::new(), on_goroutine: false })?;
-    let checked = |(&address, instruction): (&u64, &Instruction)| match instruction.can_be_probed {
-        true => check_is_code(address, &code).map(|()| address),
-        false => Err(format!("the kernel cannot safely probe its return at {}", code.place(address))),
-    };
-    code.instructions.iter().filter(|(_, instruction)| instruction.flow == Flow::Return).map(checked).collect()
+    let mut sites = Vec::new();
+    for (&address, instruction) in &code.instructions {
+        let is_tail_call = match instruction.flow {
+            Flow::Return => false,
+            // `calloc` may leave it to `memset` to return the address.
+            Flow::Jump(target) if kind == call::CALLOC && !code.holds(target) => true,
+            Flow::Indirect(_) if kind == call::CALLOC && file.has_frame(address) != Some(true) => true,
+            Flow::Jump(target) | Flow::Branch(target, _) if file.is_stub(target) => {
+                // Another function of an allocator is probed under its own name, and one that reports a failure gives no address.
+                let callee = file.name_at(target);
+                if ["alloc", "new", "memalign", "fail"].iter().any(|part| callee.contains(part)) {
+                    continue;
+                }
+                return Err(format!("at {} it ends by jumping to another library", code.place(address)));
+            }
+            _ => continue,
+        };
+        if !instruction.can_be_probed {
+            return Err(format!("the kernel cannot safely probe its exit at {}", code.place(address)));
+        }
+        check_is_code(address, &code)?;
+        sites.push((address, Site { jump: jump::OUT, is_tail_call: is_tail_call.into(), ..Site::BLANK }));
+    }
+    Ok(sites)
 }
 
 pub fn allocator(image: &Image) -> Result<Allocator, String> {
@@ -128,15 +146,11 @@ pub fn allocator(image: &Image) -> Result<Allocator, String> {
 
     let (file, mut sites) = (File::new(image)?, BTreeMap::new());
     for (address, name, kind) in functions {
-        let exits = if kind < call::FREE { returns(&file, address) } else { Ok(Vec::new()) };
+        let exits = if kind < call::FREE { exits(&file, address, kind) } else { Ok(Vec::new()) };
         match first_probeable(&file, address).and_then(|entry| Ok((entry, exits?))) {
             Ok((entry, exits)) => {
                 sites.insert(entry, Site { enters: 1, call: kind, ..Site::BLANK });
-                for exit in exits {
-                    if let Entry::Vacant(free) = sites.entry(exit) {
-                        free.insert(Site { jump: jump::OUT, ..Site::BLANK });
-                    }
-                }
+                exits.into_iter().for_each(|(address, site)| _ = sites.entry(address).or_insert(site));
             }
             // Every block would seem to leak.
             Err(why) if kind == call::FREE => return Err(format!("`{name}` cannot be probed: {why}")),

@@ -70,6 +70,11 @@ impl<'a> File<'a> {
         [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().any(is_in)
     }
 
+    /// The name of the function or stub at `address`, or an empty one.
+    pub fn name_at(&self, address: u64) -> String {
+        self.image.table.lookup(&self.image.parts, address).1.unwrap_or_default()
+    }
+
     /// The extent of the function that `address` is in: by its symbol, or else by unwind tables or the machine code.
     pub fn function_around(&self, address: u64) -> Option<Range<u64>> {
         let symbol = self.image.table.find(address).ok().map(|symbol| symbol.start..symbol.end);
