@@ -40,5 +40,6 @@ pub fn assert_allocations(profile: &Profile) {
         assert_near(profile.bytes("allocated", &function), if way == "realloc" { 45 * MB } else { 40 * MB }, 10.0);
         assert_near(profile.bytes("live", &function), 20 * MB, 10.0);
     }
+    assert!(profile.notes().iter().all(|note| !note.contains("unseen")), "{}", profile.stderr);
     profile.assert_adds_up();
 }

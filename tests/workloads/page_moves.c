@@ -103,6 +103,9 @@ int main(int count, char **words)
 	} else if (IS("madvise") || IS("huge-split")) {
 		for (long at = 0; at < ALL; at += HUGE_PAGE)
 			CHECK(madvise(start + at, HUGE_PAGE / 2, MADV_DONTNEED) == 0);
+	} else if (IS("holes")) {
+		for (long at = 0; at < ALL; at += 2 * 4096)
+			CHECK(madvise(start + at, 4096, MADV_DONTNEED) == 0);
 	} else if (IS("mremap")) {
 		start = mremap(start, ALL, 2 * ALL, MREMAP_MAYMOVE | MREMAP_FIXED, aligned(2 * ALL, MADV_NOHUGEPAGE) + 4096);
 		CHECK(start != MAP_FAILED && mremap(start, 2 * ALL, ALL / 2, 0) == start);

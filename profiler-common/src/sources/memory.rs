@@ -59,6 +59,8 @@ pub struct State {
     pub gaps: [u64; 2],
     /// Samples that could not be taken, for want of room.
     pub lost: u64,
+    /// Calls of an allocator that reached none of its exits.
+    pub unfinished: u64,
     /// How many entries of the array of checks are in use.
     pub checks: u64,
     pub last_id: u64,

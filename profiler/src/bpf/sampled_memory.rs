@@ -27,6 +27,11 @@ impl SampledMemory {
         word!(self.state, 0, State, lost).swap(0, SeqCst)
     }
 
+    /// The same for the calls of allocators whose end was not seen.
+    pub fn take_unfinished(&self) -> u64 {
+        word!(self.state, 0, State, unfinished).swap(0, SeqCst)
+    }
+
     /// Puts one `question` about each of `samples`, which are ids with their places. Gives the ids with their verdicts.
     pub fn ask(&self, kernel: &Kernel, question: u64, samples: &[(u64, u64)]) -> Result<Vec<(u64, u64)>> {
         let mut verdicts = Vec::with_capacity(samples.len());

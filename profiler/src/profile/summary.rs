@@ -136,7 +136,11 @@ impl Profile {
     }
 
     /// The samples in a row. Those of memory that is held come and go, so they are not counted, but follow from its bytes.
-    pub fn samples_in(&self, sums: &Sums) -> u64 {
+    /// Beside an event they are left out, since the shares are then about that.
+    fn samples_in(&self, sums: &Sums) -> u64 {
+        if !self.events.is_empty() {
+            return sums.samples;
+        }
         let held =
             self.columns.iter().zip(&sums.values).filter(|(column, _)| column.is_memory() && column.kind != Kind::Sum);
         held.map(|(column, bytes)| bytes.div_ceil(column.sample_bytes)).fold(sums.samples, u64::max)
@@ -146,8 +150,12 @@ impl Profile {
         let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| self.samples_in(sums)));
         let without = sum(rest::ALL.into_iter().chain([Frame::TABLE_FULL]).map(samples));
         let with_stack = sum(self.stacks.values().map(|sums| self.samples_in(sums))).saturating_sub(without);
-        let nameless =
-            |stack: &Stack| self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty());
+        // Of memory, it is not the leaf that is of interest.
+        let is_of_memory = self.events.is_empty() && self.columns.iter().any(|column| column.is_memory());
+        let nameless = |stack: &Stack| {
+            self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty())
+                && !(is_of_memory && self.askers(stack).next().is_some())
+        };
         let unnamed =
             sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| self.samples_in(sums)));
         let share = |part: u64, whole: u64| if whole == 0 { 0.0 } else { part as f64 / whole as f64 };

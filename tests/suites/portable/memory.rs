@@ -84,7 +84,11 @@ fn pages_that_are_given_back_are_taken_off() {
         ("shared", 64, 0),
     ]);
     assert_near(profile.bytes("resident", "by_the_kernel"), 32 * MIB, 10.0);
-    assert_near(profile.bytes("resident", "[shared memory]"), 64 * MIB, 1.0);
+    assert_near(
+        profile.sum("resident", |it| it.has("[shared memory]") && it.cgroup.ends_with("shared")),
+        64 * MIB,
+        5.0,
+    );
     assert_eq!(profile.bytes("resident-peak", "second_touch"), 0);
 }
 

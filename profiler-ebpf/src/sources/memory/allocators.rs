@@ -15,7 +15,7 @@ use profiler_common::unwind::Arch;
 
 use super::{add_sample, remove_sample, state};
 use crate::kernel::arch;
-use crate::kernel::sys::{self, Typed};
+use crate::kernel::sys::{self, Typed, peek};
 use crate::kernel::task::Task;
 use crate::sources::function::SITES;
 use crate::tables::maps::{self, Map};
@@ -33,6 +33,8 @@ struct OpenCall {
     sp: u64,
     /// On x86, the word at `sp`.
     return_address: u64,
+    /// The site at which it began.
+    pc: u64,
     size: u64,
     /// Where the function puts the address, if it does not return it.
     result_at: u64,
@@ -57,14 +59,15 @@ pub fn allocator_reached(context: ProbeContext) -> u32 {
                     return None;
                 }
                 (open.sp, size) = (0, open.size);
-                let [argument, returned] = [arch::CALL_ARGUMENTS[0], arch::RESULT].map(|offset| registers.get(offset));
-                address = result(open.result_at, if site.is_tail_call != 0 { argument } else { returned });
+                let register = if site.is_tail_call != 0 { arch::CALL_ARGUMENTS[0] } else { arch::RESULT };
+                address = result(open.result_at, peek(context as u64, register));
                 if address == 0 {
                     return None;
                 }
             }
-            call::GO => size = registers.get(arch::RESULT),
-            call::HOTSPOT => size = registers.get(arch::CALL_ARGUMENTS[2]),
+            // The compiler would make one load of these two, at an offset that the verifier does not allow.
+            call::GO => size = peek(context as u64, arch::RESULT),
+            call::HOTSPOT => size = peek(context as u64, arch::CALL_ARGUMENTS[2]),
             _ => _ = enter(context, site.call),
         }
         // One draw serves both values, so that a block which is followed is always one that has been counted.
@@ -130,13 +133,19 @@ fn enter(context: *mut c_void, kind: u8) -> u64 {
     };
     let (tid, sp) = (Task::current().tid(), registers.get(arch::SP));
     let return_address = |sp| if arch::ARCH == Arch::X86_64 { sys::peek_user(sp).unwrap_or(0) } else { 0 };
-    let new = OpenCall { sp, return_address: return_address(sp), size, result_at };
+    let new = OpenCall { sp, return_address: return_address(sp), pc: registers.get(arch::PC), size, result_at };
     match ALLOCATING.at(tid) {
         // Only the outermost call counts. One that an exception has left is not that, although it still seems open.
         Some(open)
             if (1..MOST_NESTED_BYTES).contains(&open.sp.wrapping_sub(sp))
                 && return_address(open.sp) == open.return_address => {}
-        Some(open) => *open = new,
+        Some(open) => {
+            let is_tail_call = (open.sp, open.return_address) == (sp, new.return_address) && open.pc != new.pc;
+            if let Some(state) = state().filter(|_| open.sp != 0 && !is_tail_call) {
+                sys::add(&mut state.unfinished, 1);
+            }
+            *open = new;
+        }
         None => _ = ALLOCATING.put(tid, &new, true),
     }
     0

@@ -24,7 +24,7 @@ use super::interval::Drain;
 use super::layout::Layout;
 use crate::bpf::{Kernel, MemoryEvent, SampledMemory};
 use crate::profile::{Column, OomKill, ProcessMemory};
-use crate::units::{amount, grouped};
+use crate::units::{amount, counted, grouped};
 use tally::{MOST_ENDED, Reading, Tally};
 
 /// By pool: the least gap, and what the samples are of.
@@ -156,6 +156,10 @@ impl Memory {
         }
         if self.kernel_side.take_lost() > 0 {
             profile.note("memory was taken faster than its samples could be kept, so stacks lack some of it".into());
+        }
+        if let calls @ 1.. = self.kernel_side.take_unfinished() {
+            let calls = counted(calls, "call");
+            profile.note(format!("{calls} of an allocator ended unseen, as by an exception; such blocks are missing"));
         }
         if has_left_out_ended {
             profile

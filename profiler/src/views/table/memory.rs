@@ -86,6 +86,11 @@ fn account(profile: &Profile, view: &View, resident: Measure, out: &mut dyn Writ
     for (path, memory) in profile.cgroups.iter().filter_map(|(path, cgroup)| Some((&**path, cgroup.memory.as_ref()?))) {
         if let Some(charged) = memory.charged.filter(|_| !profile.target.is_processes) {
             let limit = charged.limit.map(|limit| format!(", limit {}", bytes(limit))).unwrap_or_default();
+            // It may have been read while a process was ending, or a child may hold the pages of one that has.
+            if memory.processes.values().any(|process| process.has_ended) {
+                let [in_stacks, named @ ..] = parts.entry((path, None)).or_default();
+                *in_stacks = charged.total.saturating_sub(sum(*named)).max(*in_stacks);
+            }
             cgroups.push((charged.total, (path, None), format!("{}{limit}", cgroup_label(profile, path))));
         }
         for (&pid, process) in &memory.processes {

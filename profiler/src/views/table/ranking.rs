@@ -52,6 +52,9 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     of_samples.retain(|measure| !has_wall || measure.key(profile) != "cpu-clock");
     match view.by {
         By::Function => {
+            // Whoever opens the profile of an OOM kill has come for the memory.
+            let memory_first = profile.cgroups.values().any(|cgroup| cgroup.victims().next().is_some());
+            memory::write(profile, view, if memory_first { &of_memory } else { &[] }, out)?;
             if let Some(&measure) = of_samples.first() {
                 let ranking = Ranking { measure, ..ranking };
                 estimates |=
@@ -61,7 +64,7 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
                 let write = if measure.key(profile) == Column::WALL { wall::write } else { waits::write };
                 write(profile, view, measure, out)?;
             }
-            memory::write(profile, view, &of_memory, out)?;
+            memory::write(profile, view, if memory_first { &[] } else { &of_memory }, out)?;
         }
         By::Process => table(By::Process, processes(profile), ROWS)?,
         By::Cgroup => {}

@@ -18,6 +18,9 @@ const LIBRARIES: [&str; 6] = ["libc.so", "libc-2.", "ld-musl", "libjemalloc", "l
 /// What allocators put before their functions' names where they are linked into a program.
 const PREFIXES: [&str; 3] = ["je_", "_rjem_", "tc_"];
 
+/// The most stubs that a chain of tail calls is followed through. A library calls its own exported functions that way.
+const MOST_STUBS: u32 = 2;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Allocator {
     /// Each with its file offset. There are none in a file that has no allocator.
@@ -82,25 +85,24 @@ impl Program for ThroughTailCalls<'_> {
     }
 }
 
-/// The sites at which a call of the function at `start`, which is of this `kind`, can end with an address.
-fn exits(file: &File, start: u64, kind: u8) -> Result<Vec<(u64, Site)>, String> {
+/// The sites at which a call of the function at `start`, which is of this `kind`, can end with an address. It may go through so many `stubs`.
+fn exits(file: &File, start: u64, kind: u8, stubs: u32) -> Result<Vec<(u64, Site)>, String> {
     let (program, end) = (ThroughTailCalls(file), file.function_around(start).ok_or("nothing says where it ends")?.end);
     let code = Code::of(&program, &Function { body: start..end, cold: Vec::new(), on_goroutine: false })?;
     let mut sites = Vec::new();
     for (&address, instruction) in &code.instructions {
         let is_tail_call = match instruction.flow {
             Flow::Return => false,
+            Flow::Jump(target) | Flow::Branch(target, _) if let Some(callee) = file.behind_stub(target) => {
+                if stubs > 0 && sites.len() < MOST_SITES {
+                    sites.extend(exits(file, callee, kind, stubs - 1)?);
+                }
+                continue;
+            }
             // `calloc` may leave it to `memset` to return the address.
             Flow::Jump(target) if kind == call::CALLOC && !code.holds(target) => true,
             Flow::Indirect(_) if kind == call::CALLOC && file.has_frame(address) != Some(true) => true,
-            Flow::Jump(target) | Flow::Branch(target, _) if file.is_stub(target) => {
-                // Another function of an allocator is probed under its own name, and one that reports a failure gives no address.
-                let callee = file.name_at(target);
-                if ["alloc", "new", "memalign", "fail"].iter().any(|part| callee.contains(part)) {
-                    continue;
-                }
-                return Err(format!("at {} it ends by jumping to another library", code.place(address)));
-            }
+            // Another library's allocator has its own sites. If this leads anywhere else, the program counts the call as unfinished.
             _ => continue,
         };
         if !instruction.can_be_probed {
@@ -146,7 +148,7 @@ pub fn allocator(image: &Image) -> Result<Allocator, String> {
 
     let (file, mut sites) = (File::new(image)?, BTreeMap::new());
     for (address, name, kind) in functions {
-        let exits = if kind < call::FREE { exits(&file, address, kind) } else { Ok(Vec::new()) };
+        let exits = if kind < call::FREE { exits(&file, address, kind, MOST_STUBS) } else { Ok(Vec::new()) };
         match first_probeable(&file, address).and_then(|entry| Ok((entry, exits?))) {
             Ok((entry, exits)) => {
                 sites.insert(entry, Site { enters: 1, call: kind, ..Site::BLANK });

@@ -10,7 +10,7 @@ use profiler_common::probe::Site;
 use super::instruction::{Decoder, Flow, Instruction};
 use super::{Function, Landing, Program, arm64, x86};
 use crate::binaries::image::eh_frame::Frames;
-use crate::binaries::image::part::Part;
+use crate::binaries::image::part::{Part, RawSymbol};
 use crate::binaries::image::table::Class;
 use crate::binaries::image::{Image, find};
 
@@ -68,6 +68,15 @@ impl<'a> File<'a> {
     pub fn is_stub(&self, address: u64) -> bool {
         let is_in = |name| self.image.parts[0].headers.section(name).is_some_and(|it| it.addresses.contains(&address));
         [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().any(is_in)
+    }
+
+    /// The function of this same file that the stub at `address` stands for, if there is one.
+    pub fn behind_stub(&self, address: u64) -> Option<u64> {
+        let stub = self.image.table.find(address).ok().filter(|entry| entry.class == Class::Stub)?;
+        let (binary, name) = (&self.image.parts[0], self.image.parts[usize::from(stub.part)].string(stub.name));
+        let is_it =
+            |it: &RawSymbol| it.kind == elf::STT_FUNC && binary.code_section(it).is_some() && binary.is_named(it, name);
+        binary.symbols(elf::SHT_DYNSYM).find(is_it).map(|symbol| symbol.address)
     }
 
     /// The name of the function or stub at `address`, or an empty one.
