@@ -103,6 +103,7 @@ offsets! {
     page_index = "folio.index" | "",
     page_mappings = "page._mapcount" | "",
     folio_whole_mappings = "folio._entire_mapcount" | "folio._compound_mapcount" | "folio._total_mapcount" | "",
+    folio_mappings = "folio._large_mapcount" | "",
     folio_pages_mapped = "folio._nr_pages_mapped" | "",
     mm_users = "mm_struct.mm_users",
     mm_resident = "mm_struct.rss_stat" | "",

@@ -3,9 +3,11 @@
 // first gate. At the second it prints the process that is to be looked at.
 #include "common.h"
 #include <fcntl.h>
+#include <linux/io_uring.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #define MIB (1L << 20)
@@ -35,6 +37,11 @@ OWN_FRAME static void second_touch(char *start, long bytes)
 // The kernel brings these pages in, inside a system call.
 OWN_FRAME static void by_the_kernel(void)
 {
+	struct iovec buffer = { new_pages(ALL / 4 / 4096), ALL / 4 };
+	struct io_uring_params settings = { 0 };
+
+	// This pins them too, so that they are of another kind.
+	CHECK(syscall(SYS_io_uring_register, syscall(SYS_io_uring_setup, 1, &settings), IORING_REGISTER_BUFFERS, &buffer, 1) == 0);
 	CHECK(mmap(NULL, ALL / 4, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0) != MAP_FAILED);
 	CHECK(read(open("/dev/zero", O_RDONLY), new_pages(ALL / 4 / 4096), ALL / 4) == ALL / 4);
 }
@@ -103,9 +110,6 @@ int main(int count, char **words)
 	} else if (IS("madvise") || IS("huge-split")) {
 		for (long at = 0; at < ALL; at += HUGE_PAGE)
 			CHECK(madvise(start + at, HUGE_PAGE / 2, MADV_DONTNEED) == 0);
-	} else if (IS("holes")) {
-		for (long at = 0; at < ALL; at += 2 * 4096)
-			CHECK(madvise(start + at, 4096, MADV_DONTNEED) == 0);
 	} else if (IS("mremap")) {
 		start = mremap(start, ALL, 2 * ALL, MREMAP_MAYMOVE | MREMAP_FIXED, aligned(2 * ALL, MADV_NOHUGEPAGE) + 4096);
 		CHECK(start != MAP_FAILED && mremap(start, 2 * ALL, ALL / 2, 0) == start);

@@ -13,6 +13,8 @@ pub const FILTER_WORDS: u32 = 1 << 17;
 /// Samples that one run of `check_samples` takes.
 pub const CHECKS: u32 = 1024;
 
+/// Searches for the start of the kernel's array of pages. If none finds it, migrated pages cannot be followed.
+pub const MOST_SEARCHES: u64 = 64;
 /// The `page` in the key of a sample that was part of a larger page when it was taken.
 pub const IN_HUGE_PAGE: u16 = 1;
 

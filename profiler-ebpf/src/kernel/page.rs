@@ -14,12 +14,6 @@ impl Page {
         1 << offset!(page_shift)
     }
 
-    /// A transparent huge page has as many pages as a page table has entries.
-    #[inline(always)]
-    pub fn huge_order() -> u32 {
-        offset!(page_shift) - 3
-    }
-
     /// Its frame's number, plus a constant that is a multiple of any block's pages.
     #[inline(always)]
     pub fn number(self) -> u64 {
@@ -69,8 +63,13 @@ impl Page {
     pub fn is_mapped(self, head: Self) -> bool {
         let count = |page: Self, offset| peek::<i32>(page.0, offset);
         let is_in_large_folio = || head.plus(1).head().0 == head.0;
-        // A kernel that keeps no count for each page of a large folio says so by -1 here.
-        let keeps_no_counts = || offset!(folio_pages_mapped) != 0 && count(head, offset!(folio_pages_mapped)) == -1;
+        // A kernel may keep no count for each page of a large folio. The number of its mapped pages is then whatever was in that word before,
+        // which is hardly ever a small number, and all that is known is whether any is mapped.
+        let keeps_no_counts = || {
+            offset!(folio_mappings) != 0
+                && count(head, offset!(folio_mappings)) >= 0
+                && !(1..=1 << 16).contains(&(count(head, offset!(folio_pages_mapped)) & 0x7f_ffff))
+        };
         count(self, offset!(page_mappings)) >= 0
             || is_in_large_folio() && (count(head, offset!(folio_whole_mappings)) >= 0 || keeps_no_counts())
     }

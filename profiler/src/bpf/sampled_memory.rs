@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result};
-use profiler_common::sources::memory::{CHECKS, Check, State, Usage};
+use profiler_common::sources::memory::{CHECKS, Check, MOST_SEARCHES, State, Usage};
 
 use super::{Kernel, Shared, map, sys, word};
 
@@ -30,6 +30,12 @@ impl SampledMemory {
     /// The same for the calls of allocators whose end was not seen.
     pub fn take_unfinished(&self) -> u64 {
         word!(self.state, 0, State, unfinished).swap(0, SeqCst)
+    }
+
+    /// Whether the programs have given up on following pages that the kernel migrates.
+    pub fn loses_migrated_pages(&self) -> bool {
+        word!(self.state, 0, State, first_page).load(SeqCst) == 0
+            && word!(self.state, 0, State, searches).load(SeqCst) >= MOST_SEARCHES
     }
 
     /// Puts one `question` about each of `samples`, which are ids with their places. Gives the ids with their verdicts.

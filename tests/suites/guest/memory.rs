@@ -38,23 +38,15 @@ fn the_agent_saves_the_profile_of_an_oom_kill_at_once() {
     assert!(["OOM kill at", "limit 96.0 MiB", "leak (leak.c:11)"].iter().all(|it| table.contains(it)), "{table}");
 }
 
-fn migrated_pages() -> u64 {
-    let all = fs::read_to_string("/proc/vmstat").unwrap();
-    all.lines().find_map(|line| line.strip_prefix("pgmigrate_success ")?.parse().ok()).unwrap()
-}
-
 #[test]
+#[ignore = "it takes a minute on an emulated arm64 CPU; `cargo xtask test --wide` runs it"]
 fn compaction_takes_no_page_from_its_stack() {
-    let mut holders = [(); 4].map(|()| Gated::start(Command::new(workload("page_moves")).arg("holes")));
+    let mut holder = Gated::start(Command::new(workload("holes")).arg("768"));
     let live = Live::start(["memory", "-a"]);
     live.wait_for_tables();
-    holders.iter_mut().for_each(|holder| _ = holder.work());
-    let before = migrated_pages();
-    fs::write("/proc/sys/vm/compact_memory", "1").unwrap();
-    let moved = migrated_pages() - before;
+    let moved = 4096 * holder.work()[0];
     let profile = live.stop();
-    assert!(moved > 5000, "only {moved} pages were moved");
-    let sampled = holders.iter().map(|holder| profile.process_memory(holder.0.id())["sampled"].as_u64().unwrap());
-    assert_near(sampled.sum(), 128 * MIB, 10.0);
-    assert_near(profile.bytes("resident", "first_touch"), 128 * MIB, 10.0);
+    assert!(moved > 64 * MIB, "only {moved} bytes were moved, whose loss would not show");
+    assert_near(profile.process_memory(holder.0.id())["sampled"].as_u64().unwrap(), 384 * MIB, 10.0);
+    assert_near(profile.bytes("resident", "first_touch"), 384 * MIB, 10.0);
 }

@@ -83,7 +83,7 @@ fn pages_that_are_given_back_are_taken_off() {
         ("kernel", 64, 0),
         ("shared", 64, 0),
     ]);
-    assert_near(profile.bytes("resident", "by_the_kernel"), 32 * MIB, 10.0);
+    assert_near(profile.bytes("resident", "by_the_kernel"), 48 * MIB, 10.0);
     assert_near(
         profile.sum("resident", |it| it.has("[shared memory]") && it.cgroup.ends_with("shared")),
         64 * MIB,

@@ -8,7 +8,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::records::{Header, Record, kind};
-use profiler_common::sources::memory::event;
+use profiler_common::sources::memory::{MOST_SEARCHES, event};
 
 use super::{SAMPLES, forget, pages, state};
 use crate::kernel::page::Page;
@@ -18,9 +18,11 @@ use crate::settings::offset;
 use crate::tables::maps::Map;
 use crate::tables::ring;
 
-const MOST_MOVERS: u32 = 256;
+const MOST_MOVERS: u32 = 1024;
 /// A move that seems to take longer than this has ended unseen.
 const LONGEST_MOVE_NS: u64 = 1_000_000_000;
+/// No collapse makes a smaller page.
+pub const LEAST_COLLAPSED_ORDER: u32 = 2;
 
 /// By thread id, modulo their number.
 #[map]
@@ -32,13 +34,23 @@ struct Mover {
     /// One of the three values below.
     work: u64,
     began_ns: u64,
-    /// The huge page that the task got last; or, in a migration, the physical address that it mapped last.
+    /// The large page that the task got last, and its order; or, in a migration, the physical address that it mapped last.
     destination: u64,
+    order: u64,
+    /// Migrations inside this one. Getting a huge page for a copy can take a compaction.
+    nested: u64,
 }
 
 const IDLE: u64 = 0;
 const MIGRATING: u64 = 1;
 const COLLAPSING: u64 = 2;
+
+impl Mover {
+    #[inline(always)]
+    fn is_at_work(&self) -> bool {
+        self.work != IDLE && sys::now() - self.began_ns < LONGEST_MOVE_NS
+    }
+}
 
 #[inline(always)]
 fn slot() -> Option<&'static mut Mover> {
@@ -53,13 +65,14 @@ fn own_slot() -> Option<&'static mut Mover> {
 /// The current task's slot, if it is in the middle of a move.
 #[inline(always)]
 fn at_work() -> Option<&'static mut Mover> {
-    own_slot().filter(|mover| mover.work != IDLE && sys::now() - mover.began_ns < LONGEST_MOVE_NS)
+    own_slot().filter(|mover| mover.is_at_work())
 }
 
+/// Takes the slot, unless a move is under way there.
 #[inline(always)]
-fn begin(work: u64, destination: u64) {
-    if let Some(mover) = slot() {
-        *mover = Mover { tid: Task::current().tid().into(), work, began_ns: sys::now(), destination };
+fn begin(work: u64, destination: u64, order: u64) {
+    if let Some(mover) = slot().filter(|mover| !mover.is_at_work()) {
+        *mover = Mover { tid: Task::current().tid().into(), work, began_ns: sys::now(), destination, order, nested: 0 };
     }
 }
 
@@ -70,15 +83,18 @@ pub extern "C" fn pages_taken(first: u64, order: u32) -> u64 {
     if at_work().is_some_and(|mover| mover.work == MIGRATING) {
         return 1;
     }
-    if order == Page::huge_order() {
-        begin(IDLE, first);
+    if order >= LEAST_COLLAPSED_ORDER {
+        begin(IDLE, first, order.into());
     }
     0
 }
 
 #[raw_tracepoint]
 pub fn migration_began(_: RawTracePointContext) -> i32 {
-    begin(MIGRATING, 0);
+    match at_work() {
+        Some(mover) => mover.nested += 1,
+        None => begin(MIGRATING, 0, 0),
+    }
     0
 }
 
@@ -106,19 +122,19 @@ fn remember_copy(context: RawTracePointContext) -> i32 {
 /// The small pages are about to be copied into the huge one that the task has just got. That one was therefore no first touch.
 #[raw_tracepoint]
 pub fn collapse_began(_: RawTracePointContext) -> i32 {
-    if let Some(huge) =
-        own_slot().filter(|mover| mover.work == IDLE).map(|mover| mover.destination).filter(|&it| it != 0)
-    {
-        pages::release_pages(huge, Page::huge_order(), event::VOID);
-        begin(COLLAPSING, huge);
+    if let Some(mover) = own_slot().filter(|mover| mover.work == IDLE && mover.destination != 0) {
+        (mover.work, mover.began_ns) = (COLLAPSING, sys::now());
+        pages::release_pages(mover.destination, mover.order as u32, event::VOID);
     }
     0
 }
 
 #[inline(always)]
 fn end() -> i32 {
-    if let Some(mover) = own_slot() {
-        (mover.work, mover.destination) = (IDLE, 0);
+    match own_slot() {
+        Some(mover) if mover.nested > 0 => mover.nested -= 1,
+        Some(mover) => (mover.work, mover.destination) = (IDLE, 0),
+        None => {}
     }
     0
 }
@@ -143,7 +159,7 @@ pub extern "C" fn copy_of_page(old: u64, order: u32) -> u64 {
     }
     if mover.work == COLLAPSING {
         // The index follows the virtual address, unless the mapping has been moved. Even then no two pages get one place.
-        return Page(mover.destination).plus(old.index() % (1 << Page::huge_order())).0;
+        return Page(mover.destination).plus(old.index() & ((1 << (mover.order & 31)) - 1)).0;
     }
     let frame = mover.destination >> offset!(page_shift) >> (order & 31) << (order & 31);
     if state.first_page == 0 && state.searches < MOST_SEARCHES {
@@ -155,10 +171,9 @@ pub extern "C" fn copy_of_page(old: u64, order: u32) -> u64 {
 }
 
 /// The kernel names the copy only by its frame. Where its array of pages begins is random, and in no variable that a program can
-/// find. But it is aligned to the pages of this many bytes at least, so a short search downwards from any page finds it.
+/// find. But it is aligned to the pages of this many bytes at least, so a short search finds it. That starts where it would be if the copy had the old page's frame.
 const STEP_BYTES: u64 = 512 << 20;
 const SEARCHED_STEPS: u32 = 8192;
-const MOST_SEARCHES: u64 = 64;
 
 struct Search {
     old: Page,
@@ -169,7 +184,10 @@ impl Loop for Search {
     #[inline(always)]
     fn round(&mut self, steps: u32) -> bool {
         let step = Page(0).plus(STEP_BYTES >> offset!(page_shift)).0;
-        let first = Page((self.old.0 & step.wrapping_neg()).wrapping_sub(u64::from(steps) * step));
+        let start = self.old.plus(self.frame.wrapping_neg()).0 & step.wrapping_neg();
+        // Below and above the start in turn: 0, -1, +1, -2, +2 and so on.
+        let distance = u64::from(steps / 2) ^ u64::from(steps % 2).wrapping_neg();
+        let first = Page(start.wrapping_add(distance.wrapping_mul(step)));
         let is_found = first.plus(self.frame).is_copy_of(self.old);
         if is_found && let Some(state) = state() {
             state.first_page = first.0;

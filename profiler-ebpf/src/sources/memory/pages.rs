@@ -18,7 +18,7 @@ use profiler_common::tables::RowKey;
 use super::{add_sample, moves, remove_sample, state};
 use crate::kernel::page::Page;
 use crate::kernel::sys::{self, Loop};
-use crate::kernel::task::Task;
+use crate::kernel::task::{Place, Task};
 use crate::settings::{Setting, offset};
 use crate::tables::maps::{self, Map};
 use crate::tables::sums;
@@ -42,8 +42,16 @@ struct Countdown {
     gap: u64,
 }
 
-/// `MIGRATE_MOVABLE`. Processes and the page cache get such pages, and the kernel's own data does not.
-const MOVABLE: u32 = 1;
+/// Whether an allocation with these `flags` is for a process or the page cache. Their pages are movable, unless they are about to be
+/// pinned for a device. The kernel's own data is not.
+#[inline(always)]
+fn is_for_userspace(flags: u64) -> bool {
+    const GFP_HIGHMEM: u64 = 2;
+    const GFP_MOVABLE: u64 = 8;
+    const PF_MEMALLOC_PIN: u32 = 0x1000_0000;
+    flags & GFP_MOVABLE != 0
+        || flags & GFP_HIGHMEM != 0 && Task::current().0.get::<u32>(offset!(task_flags)) & PF_MEMALLOC_PIN != 0
+}
 
 /// The bits of `page` and of the pages after it in the same word.
 #[inline(always)]
@@ -76,11 +84,11 @@ fn may_have_samples(first: Page, order: u32) -> bool {
 pub fn page_allocated(context: RawTracePointContext) -> i32 {
     let context = context.as_ptr();
     let (page, order) = (Page(sys::argument(context, 0)), sys::argument::<u64>(context, 1) as u32 & 31);
-    if sys::argument::<u64>(context, 3) as u32 != MOVABLE || page.0 == 0 {
+    if !is_for_userspace(sys::argument(context, 2)) || page.0 == 0 {
         return 0;
     }
     let (Some(countdown), bytes) = (COUNTDOWNS.at(0), Page::bytes() << order) else { return 0 };
-    if countdown.bytes_left >= bytes && !may_have_samples(page, order) {
+    if countdown.bytes_left >= bytes && order < moves::LEAST_COLLAPSED_ORDER && !may_have_samples(page, order) {
         countdown.bytes_left -= bytes;
         return 0;
     }
@@ -94,9 +102,9 @@ fn sample(context: *mut c_void, page: Page, order: u32) -> Option<()> {
     release_pages(page.0, order, event::FREED);
     let (task, countdown) = (Task::current(), COUNTDOWNS.at(0)?);
     let is_due = countdown.bytes_left < Page::bytes() << order;
-    let place = task.place();
     let is_first_touch = moves::pages_taken(page.0, order) == 0 && task.memory().address() != 0;
-    if !(is_due && is_first_touch && place.in_target() && maps::running_half().is_some()) {
+    let place = if is_due && is_first_touch { task.place() } else { Place::NOWHERE };
+    if !(place.in_target() && maps::running_half().is_some()) {
         count_down(core::ptr::null(), page.0, order);
         return None;
     }

@@ -24,7 +24,7 @@ static LAST_ENDED: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static LAST_KILLED: PerCpuArray<Kill> = PerCpuArray::with_max_entries(1, 0);
 
-/// The last SIGKILL that was sent on this CPU.
+/// The last SIGKILL that the kernel sent on this CPU.
 #[repr(C)]
 struct Kill {
     /// The thread that sent it; 0 if the receiver is outside the target.
@@ -127,7 +127,10 @@ pub fn usage_changed(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "signal_generate")]
 pub fn signal_sent(context: BtfTracePointContext) -> i32 {
     const SIGKILL: u32 = 9;
+    /// In place of the details of a signal that a process has sent.
+    const FROM_THE_KERNEL: u64 = 1;
     if sys::argument::<u64>(context.as_ptr(), 0) as u32 == SIGKILL
+        && sys::untyped(sys::argument(context.as_ptr(), 1)) == FROM_THE_KERNEL
         && let Some(kill) = LAST_KILLED.at(0)
     {
         let victim = Task(Typed(sys::argument(context.as_ptr(), 2)));

@@ -83,16 +83,15 @@ impl Account {
     /// Takes stacks from `surplus` in place of what it has inherited, as far as that goes.
     pub fn adopt(&mut self, surplus: &mut Vec<Row>) {
         let RowKey { pid, comm, process, .. } = self.usage.owner.key;
-        let all = total(surplus);
-        let taken = self.inherited.min(all);
-        if taken > 0 && !self.has_ended {
-            let mut own = surplus.clone();
-            scale(&mut own, taken);
-            surplus.iter_mut().zip(&own).for_each(|(row, own)| row.bytes -= own.bytes);
-            surplus.retain(|row| row.bytes > 0);
-            own.retain(|row| row.bytes > 0);
-            self.stacks.extend(own.into_iter().map(|row| Row { key: RowKey { pid, comm, process, ..row.key }, ..row }));
-            self.inherited -= taken;
+        // Nothing says which child has which page. Whole rows are taken, since a share of each for each child would be very many.
+        while self.inherited > 0
+            && !self.has_ended
+            && let Some(row) = surplus.pop()
+        {
+            let bytes = row.bytes.min(self.inherited);
+            surplus.extend((bytes < row.bytes).then(|| Row { bytes: row.bytes - bytes, ..row }));
+            self.stacks.push(Row { key: RowKey { pid, comm, process, ..row.key }, bytes, ..row });
+            self.inherited -= bytes;
         }
     }
 

@@ -24,8 +24,8 @@ use super::interval::Drain;
 use super::layout::Layout;
 use crate::bpf::{Kernel, MemoryEvent, SampledMemory};
 use crate::profile::{Column, OomKill, ProcessMemory};
-use crate::units::{amount, counted, grouped};
-use tally::{MOST_ENDED, Reading, Tally};
+use crate::units::{amount, counted};
+use tally::{Reading, Tally};
 
 /// By pool: the least gap, and what the samples are of.
 const POOLS: [(u64, &str); 2] = [(PAGE_GAP, "pages"), (BLOCK_GAP, "live blocks")];
@@ -161,9 +161,11 @@ impl Memory {
             let calls = counted(calls, "call");
             profile.note(format!("{calls} of an allocator ended unseen, as by an exception; such blocks are missing"));
         }
+        if self.kernel_side.loses_migrated_pages() {
+            profile.note("pages that this kernel migrates cannot be followed, and so lose their stacks".into());
+        }
         if has_left_out_ended {
-            profile
-                .note(format!("many processes ended; only the largest {} or so are shown", grouped(MOST_ENDED as u64)));
+            profile.note("very many processes ended, and only the largest of them are shown".into());
         }
     }
 }

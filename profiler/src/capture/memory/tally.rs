@@ -12,7 +12,9 @@ use crate::bpf::MemoryEvent;
 use crate::profile::Charged;
 
 /// Processes that have ended and are listed in one interval. Past twice as many, the smallest are left out.
-pub const MOST_ENDED: usize = 2048;
+const MOST_ENDED: usize = 2048;
+/// The same for their stacks.
+const MOST_ENDED_STACKS: usize = 100_000;
 /// A sample whose page is not mapped at so many checks in a row is given up. Fewer may just have met a migration.
 const MOST_MISSES: u8 = 3;
 
@@ -127,13 +129,15 @@ impl Tally {
     }
 
     fn limit_ended(&mut self) {
-        if self.ended.len() > 2 * MOST_ENDED {
+        let stacks = self.ledgers.iter().flat_map(Ledger::levels).filter(|(level, _)| level.at_exit > 0).count();
+        if self.ended.len() > 2 * MOST_ENDED || stacks > MOST_ENDED_STACKS && self.ended.len() > 1 {
+            let kept = MOST_ENDED.min(self.ended.len() / 2);
             let victims: HashSet<_> = self.kills.iter().map(|usage| process_of(&usage.owner)).collect();
             let mut all = Vec::from_iter(self.ended.drain());
             all.sort_unstable_by_key(|(process, usage)| {
                 std::cmp::Reverse((victims.contains(process), usage.anonymous))
             });
-            self.ended.extend(all.into_iter().take(MOST_ENDED));
+            self.ended.extend(all.into_iter().take(kept));
             self.has_left_out_ended = true;
         }
     }
