@@ -22,9 +22,11 @@ WAY(by_memalign, block = memalign(256, BLOCK))
 WAY(by_aligned_alloc, block = aligned_alloc(256, BLOCK))
 WAY(by_posix_memalign, CHECK(posix_memalign(&block, 256, BLOCK) == 0))
 
+typedef void *Way(void);
+
 static void *work(void *megabytes)
 {
-	void *(*const ways[])(void) = { by_malloc, by_calloc, by_realloc, by_memalign, by_aligned_alloc, by_posix_memalign };
+	Way *const ways[] = { by_malloc, by_calloc, by_realloc, by_memalign, by_aligned_alloc, by_posix_memalign };
 
 	for (long round = 0; round < atol(megabytes) * 1000000 / BLOCK / 4; round++) {
 		for (size_t way = 0; way < sizeof ways / sizeof *ways; way++) {

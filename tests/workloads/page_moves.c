@@ -1,9 +1,10 @@
-// cflags: -O1
+// cflags: -O1 -pthread
 // Touches 64 MiB in `first_touch`, and then moves or gives back some of it in the way that SCENE names. 16 MiB are resident before the
 // first gate. At the second it prints the process that is to be looked at.
 #include "common.h"
 #include <fcntl.h>
 #include <linux/io_uring.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -89,6 +90,12 @@ static int fork_writer(char *start, long bytes)
 	return child;
 }
 
+static void *racer(void *start)
+{
+	second_touch(start, 2 * ALL);
+	return NULL;
+}
+
 int main(int count, char **words)
 {
 	CHECK(count == 2);
@@ -122,6 +129,12 @@ int main(int count, char **words)
 		CHECK(munmap(start, ALL / 2) == 0);
 	} else if (IS("kernel")) {
 		by_the_kernel();
+	} else if (IS("race")) {
+		pthread_t other;
+
+		CHECK(pthread_create(&other, NULL, racer, start = aligned(2 * ALL, MADV_NOHUGEPAGE)) == 0);
+		racer(start);
+		CHECK(pthread_join(other, NULL) == 0);
 	} else if (IS("old")) {
 		CHECK(munmap(old, 16 * MIB) == 0);
 	} else if (IS("shared")) {

@@ -37,6 +37,8 @@ pub mod event {
     pub const ENDED: u32 = 4;
     /// The same, because the kernel is killing it for want of memory.
     pub const KILLED: u32 = 5;
+    /// Like [`VOID`], because another thread has faulted on the same address and mapped its own page first.
+    pub const LOST_RACE: u32 = 6;
 }
 
 /// The values of [`Check::verdict`].

@@ -246,6 +246,12 @@ impl Routes {
         if !self.samples_memory {
             return Err((StatusCode::NOT_FOUND, "this agent keeps no memory profile; start it with --memory".into()));
         }
+        if form_urlencoded::parse(query.as_bytes()).any(|(name, _)| name.eq_ignore_ascii_case("seconds")) {
+            return Err((
+                StatusCode::BAD_REQUEST,
+                "the heap is of one moment; give two of those to `profiler diff`".into(),
+            ));
+        }
         let (_, wanted) = parse_query(query).map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
         self.pprof(Duration::ZERO, wanted, Profile::retain_levels).await
     }

@@ -22,7 +22,7 @@ use super::{Capture, Clock, Plan, RawInterval, Weight};
 use crate::bpf::{self, Kernel, word};
 use crate::event;
 use crate::perf::{Counters, Request, Sampling};
-use crate::profile::Profile;
+use crate::profile::{Profile, rest};
 use crate::scope::{Target, cpus};
 use crate::sources::{Description, Members, Source, WALL, resident};
 
@@ -155,6 +155,10 @@ impl Capture {
         }
         let sleepers =
             (config.span_stacks != 0 && kernel.wants("sweep")).then(|| Sleepers::start(&kernel)).transpose()?;
+        if plan.cpus.is_some() && plan.samples_memory() {
+            notes
+                .push(format!("memory that is first touched on other CPUs than those of -C is {}", rest::UNATTRIBUTED));
+        }
         if config.pid_namespace != 0 && by_cgroup && plan.samples_memory() {
             notes.push(
                 "processes outside the profiler's PID namespace are not listed, so their memory has no named rows"

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::{Timestamp, ZonedDateTime, civil};
 
 use crate::formats::load;
-use crate::profile::{Levels, Profile, is_within, time_covered};
+use crate::profile::{Kind, Levels, Profile, is_within, time_covered};
 
 /// The endings of the files that a directory stands for.
 const ENDINGS: &[&str] = &[".pb.gz", ".pprof", ".folded"];
@@ -94,6 +94,11 @@ pub fn read(paths: &[PathBuf], window: &Window) -> Result<Profile> {
     }
     let mut sum = sum.context("no file's capture began in that time; widen --since and --until")?;
     levels.replace_in(&mut sum);
+    if spans.len() > 1 && sum.columns.iter().any(|column| column.kind != Kind::Sum) {
+        sum.note(
+            "memory that is held is not added up: it is that of the last file, and its peak that of the highest".into(),
+        );
+    }
     Ok(Profile { duration_ns: time_covered(spans), ..sum })
 }
 

@@ -89,8 +89,8 @@ impl Cgroup {
 /// The beginnings of the names of the files that have the C library, the loader, and allocators.
 const LIBRARIES: [&str; 8] =
     ["libc.", "libc-", "ld-", "libstdc++", "libc++", "libjemalloc", "libtcmalloc", "libmimalloc"];
-/// The same for the functions of languages' own libraries that only get or fill memory for their callers.
-const HELPERS: [&str; 14] = [
+/// The same for the functions of languages' own libraries, and the usual wrappers, that only get or fill memory for their callers.
+const HELPERS: &[&str] = &[
     "operator new",
     "std::",
     "__gnu_cxx::",
@@ -105,6 +105,12 @@ const HELPERS: [&str; 14] = [
     "internal/runtime/",
     "je_",
     "_rjem_",
+    "xmalloc",
+    "xrealloc",
+    "zmalloc",
+    "zcalloc",
+    "zrealloc",
+    "ztry",
 ];
 
 impl Profile {
@@ -115,6 +121,17 @@ impl Profile {
     /// Whether `stack` is of a process that had ended when the profile did.
     pub fn has_ended(&self, stack: &Stack) -> bool {
         self.process_memory(&stack.cgroup, stack.pid).is_some_and(|process| process.has_ended)
+    }
+
+    /// Whether `stack` is of a process that is gone, and so is no part of what the target holds. A victim of the OOM killer still counts.
+    pub fn is_gone(&self, stack: &Stack) -> bool {
+        self.has_ended(stack) && self.cgroups[&stack.cgroup].victims().all(|kill| kill.pid != stack.pid)
+    }
+
+    /// How many of its processes are running, and how many have ended.
+    pub fn running_and_ended(&self) -> [usize; 2] {
+        let all = || self.cgroups.values().flat_map(|it| &it.memory).flat_map(|memory| memory.processes.values());
+        [false, true].map(|has_ended| all().filter(|process| process.has_ended == has_ended).count())
     }
 
     /// The application's own functions in `stack`, innermost first, each with its frame and its index among the frame's symbols.

@@ -252,7 +252,8 @@ impl Profile {
             threads.values().for_each(|thread| sums.add(thread));
             let busiest = threads.iter().max_by_key(|(_, thread)| thread.samples).map_or("", |(comm, _)| comm);
             let name = self.process_name(cgroup, pid).unwrap_or(busiest);
-            (if pid == 0 { "[no process]".into() } else { format!("{name} ({pid})") }, sums)
+            let fate = if self.process_memory(cgroup, pid).is_some_and(|it| it.has_ended) { " [ended]" } else { "" };
+            (if pid == 0 { "[no process]".into() } else { format!("{name} ({pid}){fate}") }, sums)
         };
         threads.into_iter().map(|(key, threads)| (key, process(key, threads))).collect()
     }

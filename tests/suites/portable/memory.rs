@@ -103,6 +103,30 @@ fn pages_are_followed_through_fork_exec_and_exit() {
 }
 
 #[test]
+fn two_threads_that_fault_on_the_same_pages_have_them_once() {
+    let profile = capture(["memory", "--", &workload("page_moves"), "race"]);
+    assert_near(profile.bytes("resident", "second_touch"), 128 * MIB, 10.0);
+    assert_near(profile.bytes("resident", "first_touch"), 64 * MIB, 10.0);
+}
+
+#[test]
+fn processes_that_ended_in_turn_are_in_no_peak_together() {
+    let profile = capture(["memory", "--", "sh", "-c", "for turn in 1 2 3; do $0 exit; done", &workload("page_moves")]);
+    assert_near(profile.bytes("resident", "first_touch"), 3 * 64 * MIB, 10.0);
+    // 16 MiB of `main`, 64 of the parent and 32 of its child, without what those two share.
+    assert_near(
+        profile.sum("resident-peak", |stack| !stack.has("[file pages]") && !stack.has("[shared memory]")),
+        112 * MIB,
+        10.0,
+    );
+    assert!(
+        ["~resident-peak", "in processes that ended", "not all was held at once"]
+            .iter()
+            .all(|it| profile.stderr.contains(it))
+    );
+}
+
+#[test]
 fn the_peak_is_what_was_held_at_the_highest_moment() {
     // It gives back half of each huge page, which no event tells of, and ends at once.
     let profile = capture(["memory", "--", &workload("page_moves"), "huge-split"]);
@@ -137,6 +161,7 @@ fn intervals_do_not_add_up_and_two_windows_show_what_grew() {
     };
     let between = grow(&mut leak);
     grow(&mut leak);
+    assert_eq!(agent.get("/debug/pprof/heap?seconds=2").status, 400);
     let heap = folder.path().join("heap.now");
     fs::write(&heap, agent.get("/debug/pprof/heap").body).unwrap();
     assert_eq!(agent.metrics().values("oom_kills_total", &[("cgroup", cgroup.path())]), [0.0]);

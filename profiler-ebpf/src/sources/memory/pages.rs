@@ -40,6 +40,8 @@ struct Countdown {
     bytes_left: u64,
     /// The mean with which that was drawn, and so what the next sample stands for.
     gap: u64,
+    /// The last pages that had a sample: the first of them, the thread that got them, and `bytes_left` just after.
+    last_sampled: [u64; 3],
 }
 
 /// Whether an allocation with these `flags` is for a process or the page cache. Their pages are movable, unless they are about to be
@@ -124,6 +126,7 @@ extern "C" fn count_down(key: *const RowKey, first: u64, order: u32) -> u64 {
     let bytes = Page::bytes() << (order & 31);
     DuePages { key, first: Page(first), bytes }.repeat(1 << 16);
     countdown.bytes_left = countdown.bytes_left.saturating_sub(bytes);
+    countdown.last_sampled = [first, Task::current().tid().into(), countdown.bytes_left];
     0
 }
 
@@ -164,11 +167,22 @@ pub fn page_freed(context: RawTracePointContext) -> i32 {
     if may_have_samples(page, order) {
         maps::run(context, Cost::Memory, || {
             // An anonymous page keeps its mapping until just after this. Any other has lost it, or never had one.
-            release_pages(page.0, order, if page.is_anonymous() { event::MOVED } else { event::VOID });
+            release_pages(page.0, order, if page.is_anonymous() { event::MOVED } else { why_unused(page) });
             None
         });
     }
     0
+}
+
+/// The event for a page that is freed and is not anonymous. One that its thread gives back before this CPU has handed out another was
+/// for a fault that another thread has served first.
+#[inline(always)]
+fn why_unused(page: Page) -> u32 {
+    let is_last = |it: &mut Countdown| {
+        let [first, tid, bytes_left] = it.last_sampled;
+        first == page.0 && tid == u64::from(Task::current().tid()) && bytes_left == it.bytes_left
+    };
+    if COUNTDOWNS.at(0).is_some_and(is_last) { event::LOST_RACE } else { event::VOID }
 }
 
 /// Takes off the samples among the 2^`order` pages from `first`, for the reason `why`. If that is `MOVED`, those that the kernel has

@@ -248,8 +248,7 @@ type Rows<'a> = Vec<(&'a Stack, &'a Sums)>;
 fn series(profile: &Profile) -> BTreeMap<&str, BTreeMap<usize, Rows<'_>>> {
     let mut series = BTreeMap::<_, BTreeMap<_, Rows>>::new();
     for (stack, sums) in &profile.stacks {
-        let is_gone =
-            profile.has_ended(stack) && profile.cgroups[&stack.cgroup].victims().all(|kill| kill.pid != stack.pid);
+        let is_gone = profile.is_gone(stack);
         let is_sent =
             |&column: &usize| sums.values[column] > 0 && !(is_gone && profile.columns[column].kind == Kind::Level);
         for column in (0..sums.values.len()).filter(is_sent) {

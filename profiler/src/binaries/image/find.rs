@@ -92,7 +92,7 @@ pub fn all<T>(parts: &[Part], wanted: impl Fn(&[u8]) -> Option<T>) -> Vec<(u64, 
     let callable = parts.iter().flat_map(functions).filter(|function| function.symbol.kind == elf::STT_FUNC);
     let mut found: Vec<_> =
         callable.filter_map(|it| wanted(it.name).map(|said| (it.symbol.address, text(it.name), said))).collect();
-    found.sort_by(|a, b| (a.0, a.1.starts_with("_Z")).cmp(&(b.0, b.1.starts_with("_Z"))));
+    found.sort_by_key(|(address, name, _)| (*address, name.starts_with("_Z")));
     found.dedup_by_key(|&mut (address, ..)| address);
     found
 }

@@ -34,6 +34,13 @@ fn sampling_error(bytes: u64, gap: u64) -> u64 {
     ((3.0 * (bytes as f64 * gap as f64).sqrt()) as u64).min(bytes / 7)
 }
 
+/// What the samples of one process stand for. See [`super::ledger::Level`].
+#[derive(Default)]
+pub struct Samples {
+    pub stacks: Vec<Row>,
+    pub contested: Vec<Row>,
+}
+
 /// The resident bytes of one process.
 #[derive(Debug)]
 pub struct Account {
@@ -42,6 +49,8 @@ pub struct Account {
     /// What its samples stand for, and its stacks once they have been fitted to the kernel's count.
     pub sampled: u64,
     pub stacks: Vec<Row>,
+    /// The part of its stacks that comes from samples which lost the race for their pages.
+    pub contested: Vec<Row>,
     /// Its other anonymous memory.
     pub before: u64,
     inherited: u64,
@@ -54,9 +63,15 @@ impl Account {
     /// At most `before` of the process's bytes were resident before the capture. Samples are `gap` bytes apart.
     ///
     /// It also gives the stacks of the pages that the process has touched and no longer has. After a fork, a child may have them.
-    pub fn new(usage: Usage, has_ended: bool, mut stacks: Vec<Row>, before: u64, gap: u64) -> (Self, Vec<Row>) {
-        let (sampled, mut surplus) = (total(&stacks), Vec::new());
-        let anonymous = if usage.is_counted == 0 { sampled } else { usage.anonymous };
+    pub fn new(usage: Usage, has_ended: bool, samples: Samples, before: u64, gap: u64) -> (Self, Vec<Row>) {
+        let (Samples { mut stacks, mut contested }, mut surplus) = (samples, Vec::new());
+        let raw = total(&stacks);
+        let anonymous = if usage.is_counted == 0 { raw } else { usage.anonymous };
+        // Only the kernel's count tells how much the winners of races have mapped.
+        let won = total(&contested).min(anonymous.saturating_sub(before).saturating_sub(raw));
+        scale(&mut contested, won);
+        stacks.extend(&contested);
+        let sampled = raw + won;
         // The kernel knows exactly how much the process has grown, and samples only estimate that. Unless the two differ by more than
         // chance explains, the exact figure is the one to divide among the stacks.
         let (grown, error) = (anonymous.saturating_sub(before), sampling_error(sampled, gap));
@@ -77,7 +92,10 @@ impl Account {
         let other = anonymous - in_stacks - before;
         let (inherited, unattributed) = if usage.is_fork != 0 { (other, 0) } else { (0, other) };
         let (file, shared) = (usage.file, usage.shared);
-        (Self { usage, has_ended, sampled, stacks, before, inherited, unattributed, file, shared }, surplus)
+        (
+            Self { usage, has_ended, sampled: raw, stacks, contested, before, inherited, unattributed, file, shared },
+            surplus,
+        )
     }
 
     /// Takes stacks from `surplus` in place of what it has inherited, as far as that goes.
@@ -157,7 +175,13 @@ mod tests {
     fn account(anonymous: u64, file: u64, stacks: &[u64], before: u64, is_fork: bool) -> (Account, Vec<Row>) {
         let usage = Usage { anonymous, file, is_counted: 1, is_fork: is_fork.into(), ..Usage::default() };
         let row = |&bytes| Row { key: RowKey::default(), marker: None, bytes };
-        Account::new(usage, false, stacks.iter().map(row).collect(), before, GAP)
+        Account::new(
+            usage,
+            false,
+            Samples { stacks: stacks.iter().map(row).collect(), contested: Vec::new() },
+            before,
+            GAP,
+        )
     }
 
     fn whole(account: &Account) -> u64 {

@@ -34,6 +34,9 @@ pub struct Level {
     pub now: u64,
     /// What it gave back as its process ended.
     pub at_exit: u64,
+    /// What its samples stood for that lost the race for a page. Taking the stack makes a thread lose more often than it would otherwise,
+    /// so some of these bytes may be resident, in the winners' pages.
+    pub contested: u64,
     /// What it held at the peak with this number. If there has been a later peak, it has not changed since that.
     at_peak: u64,
     peak_number: u64,
@@ -95,6 +98,23 @@ impl Ledger {
         Some(sample.place)
     }
 
+    /// Like [`Self::remove`], for a sample that has lost the race for its page.
+    pub fn remove_loser(&mut self, id: u64) {
+        if let Some((sample, level)) = self.samples.get(&id).and_then(|it| Some((it, self.levels.get_mut(&it.owner)?)))
+        {
+            level.contested += sample.bytes;
+        }
+        self.remove(id, |_| false);
+    }
+
+    /// Sets each owner's contested bytes to what `keep` makes of them.
+    pub fn revise_contested(&mut self, keep: impl Fn(&Owner, u64) -> u64) {
+        self.levels
+            .values_mut()
+            .filter(|it| it.contested > 0)
+            .for_each(|it| it.contested = keep(&it.owner, it.contested));
+    }
+
     /// The ids of the samples whose owner is `wanted`.
     pub fn owned_by(&self, wanted: impl Fn(&Owner) -> bool) -> Vec<u64> {
         self.samples.iter().filter(|(_, sample)| wanted(&self.levels[&sample.owner].owner)).map(|(&id, _)| id).collect()
@@ -135,7 +155,9 @@ impl Ledger {
             if level.at_exit > 0 && !listed(process_of(&level.owner)) {
                 level.at_exit = 0;
             }
-            level.samples > 0 || level.at_exit > 0 || level.peak_number == self.peak_number && level.at_peak > 0
+            level.samples > 0
+                || level.at_exit + level.contested > 0
+                || level.peak_number == self.peak_number && level.at_peak > 0
         });
     }
 

@@ -224,7 +224,7 @@ impl Capture {
                         _ = asked.insert(id, sample.place)
                     }
                     MemoryEvent::Moved(id, place) => _ = asked.insert(id, place),
-                    MemoryEvent::Freed(id) | MemoryEvent::Void(id) => _ = asked.remove(&id),
+                    MemoryEvent::Freed(id) | MemoryEvent::Void(id) | MemoryEvent::LostRace(id) => _ = asked.remove(&id),
                     _ => {}
                 }
             }

@@ -6,10 +6,10 @@ use foldhash::{HashMap, HashSet};
 use profiler_common::sources::memory::{Owner, Usage, pool, pool_of, verdict};
 use profiler_common::tables::RowKey;
 
-use super::account::{self, Account, Row, total};
+use super::account::{self, Account, Row, Samples, total};
 use super::ledger::{Ledger, ProcessId, process_of};
 use crate::bpf::MemoryEvent;
-use crate::profile::Charged;
+use crate::profile::{Charged, rest};
 
 /// Processes that have ended and are listed in one interval. Past twice as many, the smallest are left out.
 const MOST_ENDED: usize = 2048;
@@ -75,6 +75,7 @@ impl Tally {
                 MemoryEvent::Sampled(id, sample) if void.contains(&id) => self.dropped.push((id, sample.place)),
                 MemoryEvent::Sampled(id, sample) => self.ledgers[pool_of(sample.place)].add(id, &sample),
                 MemoryEvent::Freed(id) | MemoryEvent::Void(id) => _ = self.remove(id),
+                MemoryEvent::LostRace(id) => self.ledgers[pool::PAGES].remove_loser(id),
                 MemoryEvent::Moved(id, place) => {
                     self.ledgers[pool::PAGES].samples.entry(id).and_modify(|sample| sample.place = place);
                 }
@@ -161,7 +162,7 @@ impl Tally {
         let held: Vec<_> = accounts.iter().filter(|it| !it.has_ended).flat_map(rows).chain(unowned.clone()).collect();
         let resident = accounts.iter().filter(|it| it.has_ended).flat_map(rows).chain(held.clone()).collect();
         let at_start = std::mem::replace(&mut self.at_start, held.clone());
-        let peaks = [at_start, self.at_sampled_peak(&accounts, &unowned), held];
+        let peaks = [at_start, self.at_sampled_peak(&accounts, &unowned, reading), held];
         let peak = peaks.into_iter().max_by_key(|rows| total(rows)).unwrap_or_default();
 
         // A block that was allocated before an exec has gone with it.
@@ -193,16 +194,20 @@ impl Tally {
             orphans: Vec<Row>,
             held_for_ended: u64,
         }
-        let (mut cgroups, mut stacks) = (BTreeMap::<u64, OfCgroup>::new(), HashMap::<ProcessId, Vec<Row>>::default());
+        let (mut cgroups, mut stacks) = (BTreeMap::<u64, OfCgroup>::new(), HashMap::<ProcessId, Samples>::default());
         cgroups.extend(reading.charged.keys().map(|&id| (id, OfCgroup::default())));
-        for (level, _) in self.ledgers[pool::PAGES].levels().filter(|(level, _)| level.now + level.at_exit > 0) {
+        for (level, _) in
+            self.ledgers[pool::PAGES].levels().filter(|(level, _)| level.now + level.at_exit + level.contested > 0)
+        {
             let (process, key) = (process_of(&level.owner), level.owner.key);
             let row = Row { key, marker: None, bytes: level.now + level.at_exit };
             match usages.get(&process) {
                 Some((usage, has_ended)) => {
                     // The kernel's count for a process is under the cgroup that it is in now, so its stacks go there too.
                     let cgroup = usage.owner.key.cgroup;
-                    stacks.entry(process).or_default().push(Row { key: RowKey { cgroup, ..key }, ..row });
+                    let (own, key) = (stacks.entry(process).or_default(), RowKey { cgroup, ..key });
+                    own.stacks.push(Row { key, ..row });
+                    own.contested.extend((level.contested > 0).then_some(Row { key, bytes: level.contested, ..row }));
                     cgroups.entry(cgroup).or_default().held_for_ended += if *has_ended { level.now } else { 0 };
                 }
                 None if self.dying.contains(&process) => {}
@@ -225,6 +230,18 @@ impl Tally {
             cgroup.accounts.push(account);
             cgroup.surplus.extend(surplus);
         }
+        // What has not turned out to be resident is not carried into the next interval.
+        let contested =
+            cgroups.values().flat_map(|it| &it.accounts).map(|it| (process_of(&it.usage.owner), total(&it.contested)));
+        let (won, mut all_lost): (HashMap<_, _>, HashMap<_, u64>) = (contested.collect(), HashMap::default());
+        self.ledgers[pool::PAGES]
+            .levels()
+            .for_each(|(it, _)| *all_lost.entry(process_of(&it.owner)).or_default() += it.contested);
+        self.ledgers[pool::PAGES].revise_contested(|owner, bytes| {
+            let process = process_of(owner);
+            (u128::from(bytes) * u128::from(won.get(&process).copied().unwrap_or(0)) / u128::from(all_lost[&process]))
+                as u64
+        });
         let (mut all, mut unowned) = (Vec::new(), Vec::new());
         for (id, OfCgroup { mut accounts, mut surplus, mut orphans, held_for_ended }) in cgroups {
             for account in &mut accounts {
@@ -242,7 +259,7 @@ impl Tally {
 
     /// The stacks at the moment when they held most. The kernel's figures for that moment are not known, so the processes that were
     /// running then bring the named rows that they have at their end.
-    fn at_sampled_peak(&self, accounts: &[Account], unowned: &[Row]) -> Vec<Row> {
+    fn at_sampled_peak(&self, accounts: &[Account], unowned: &[Row], reading: &Reading) -> Vec<Row> {
         let pages = &self.ledgers[pool::PAGES];
         let mut stacks = HashMap::<ProcessId, Vec<Row>>::default();
         for (level, bytes) in
@@ -257,13 +274,19 @@ impl Tally {
         for account in accounts {
             let Usage { owner, read_ns, .. } = account.usage;
             if (moment == 0 || owner.started_ns <= moment) && (moment <= read_ns || !account.has_ended) {
-                rows.extend(account.named_rows());
+                // Pages that it shared are in the rows of its parent, or of its cgroup if that has a figure of its own.
+                let is_charged = reading.is_of_cgroups && reading.charged.contains_key(&owner.key.cgroup);
+                let is_elsewhere =
+                    |marker| marker == rest::INHERITED || is_charged && [rest::FILE, rest::SHARED].contains(&marker);
+                rows.extend(
+                    account.named_rows().filter(|row| !(account.has_ended && row.marker.is_some_and(is_elsewhere))),
+                );
+                rows.extend(&account.contested);
                 // The error that fitting found in its samples was in those at the peak too.
                 let own = stacks.entry(process_of(&owner)).or_default();
-                if total(own) >= account.sampled
-                    && account.sampled.abs_diff(total(&account.stacks)) <= account.sampled / 7
-                {
-                    let fitted = total(own) - account.sampled + total(&account.stacks);
+                let in_stacks = total(&account.stacks).saturating_sub(total(&account.contested));
+                if total(own) >= account.sampled && account.sampled.abs_diff(in_stacks) <= account.sampled / 7 {
+                    let fitted = total(own) - account.sampled + in_stacks;
                     account::scale(own, fitted);
                 }
             }
@@ -320,6 +343,19 @@ mod tests {
         tally.replay(&[MemoryEvent::Ended(usage(1)), MemoryEvent::Freed(2)], &[]);
         let second = tally.close(&Reading::default(), MB);
         assert_eq!((second.kills.len(), total(&second.resident), total(&second.peak)), (0, 0, 0));
+    }
+
+    #[test]
+    fn samples_that_lost_a_race_get_what_the_kernel_counts_beyond_the_others() {
+        let (mut tally, mut events) = (Tally::new(1), vec![sampled(1, 1)]);
+        events.extend((2..10).flat_map(|id| [sampled(id, 2), MemoryEvent::LostRace(id)]));
+        tally.replay(&events, &[]);
+        let mut close =
+            |size| by_stack(&tally.close(&Reading { running: vec![usage(size)], ..Reading::default() }, MB).resident);
+        assert_eq!(
+            [close(5), close(3), close(5)],
+            [vec![(1, 1), (2, 4)], vec![(1, 1), (2, 2)], vec![(0, 2), (1, 1), (2, 2)]]
+        );
     }
 
     #[test]

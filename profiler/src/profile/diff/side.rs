@@ -7,7 +7,9 @@ use profiler_common::bucket;
 
 use super::identity;
 use super::interval::Estimate;
-use crate::profile::{Column, Frame, FrameId, Functions, Histogram, Measure, Place, Profile, Stack, Sums, rest, sum};
+use crate::profile::{
+    Column, Frame, FrameId, Functions, Histogram, Kind, Measure, Place, Profile, Stack, Sums, rest, sum,
+};
 
 #[derive(Default)]
 pub struct Side {
@@ -28,7 +30,12 @@ impl Side {
         if let Some(measure) = profile.measure(Some(key)) {
             let estimate = estimator(profile, measure);
             let memory = profile.columns.iter().find(|column| column.key == key && column.is_memory());
+            let is_running = profile.running_and_ended()[0] > 0;
             let row = |(stack, sums): (&Stack, &Sums)| match memory {
+                // A job that happened to end in the last interval is no growth. Once all have ended, as a command's do, they are all there is.
+                Some(column) if column.kind == Kind::Level && is_running && profile.is_gone(stack) => {
+                    Estimate::default()
+                }
                 Some(column) => of_memory(profile, stack, measure.of(sums), column).times(factor),
                 None => estimate(sums).times(factor),
             };
@@ -100,8 +107,11 @@ fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate 
 /// A named row comes from the kernel's own figures, which count whole pages.
 fn of_memory(profile: &Profile, stack: &Stack, bytes: u64, column: &Column) -> Estimate {
     let is_exact = |marker| stack.frames.first().is_some_and(|&root| profile.frame(root).is_marker(marker));
-    let each =
-        if [rest::FILE, rest::SHARED, rest::KERNEL].into_iter().any(is_exact) { 4096 } else { column.sample_bytes };
+    let each = if rest::ALL.into_iter().filter(|&marker| marker != rest::UNATTRIBUTED).any(is_exact) {
+        4096
+    } else {
+        column.sample_bytes
+    };
     Estimate::of(bytes as f64, bytes as f64 / each as f64)
 }
 

@@ -148,3 +148,34 @@ fn one_long_wait_proves_a_change_unless_waits_were_sampled() {
     };
     assert_eq!([verdict(&[]), verdict(&[Profile::WAITS_SAMPLED])], [Verdict::Increase, Verdict::NoDetectableChange]);
 }
+
+#[test]
+fn of_memory_what_grew_comes_first_and_a_process_that_ended_does_not_count() {
+    use crate::profile::{Frame, ProcessMemory, Stack};
+    let profile = |rows: &[(&str, u32, u64)]| {
+        let (key, unit) = (Column::RESIDENT.into(), "bytes".into());
+        let column = Column { key, unit, kind: Kind::Level, sample_bytes: 1 << 17, ..Column::default() };
+        let mut profile = Profile { columns: vec![column], ..Profile::default() };
+        for &(function, pid, mebibytes) in rows {
+            let frames = [profile.intern(Frame::marker(function))].into();
+            let stack = Stack { cgroup: "/a".into(), pid, tid: 0, comm: "".into(), frames, weight_page: None };
+            profile.sums_mut(stack).values[0] = mebibytes << 20;
+            let process = ProcessMemory { has_ended: pid == 2, ..ProcessMemory::default() };
+            profile
+                .cgroups
+                .entry("/a".into())
+                .or_default()
+                .memory
+                .get_or_insert_default()
+                .processes
+                .insert(pid, process);
+        }
+        profile
+    };
+    let base = profile(&[("cache", 1, 900), ("leak", 1, 100)]);
+    let new = profile(&[("cache", 1, 100), ("leak", 1, 200), ("job", 2, 5000)]);
+    let question = Question::default();
+    let diff = Diff::new([&base, &new], &question).unwrap();
+    assert_eq!(Vec::from_iter(diff.functions.iter().map(|function| &*function.name)), ["leak", "cache"]);
+    assert_eq!(diff.total.new, f64::from(300 << 20));
+}

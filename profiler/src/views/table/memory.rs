@@ -44,6 +44,17 @@ pub fn oom_kills(profile: &Profile) -> Vec<String> {
     sentences.chain((kills.len() > ROWS).then(|| format!("there were {} OOM kills in all", kills.len()))).collect()
 }
 
+/// A sentence for the processes that have ended, if their memory is added to that of others.
+pub fn ended(profile: &Profile) -> Option<String> {
+    let ([running, ended], resident) = (profile.running_and_ended(), profile.measure(Some(Column::RESIDENT))?);
+    let held =
+        sum(profile.stacks.iter().filter(|(stack, _)| profile.has_ended(stack)).map(|(_, sums)| resident.of(sums)));
+    (ended > 0 && running + ended > 1).then(|| {
+        let (held, processes) = (bytes(held), if ended == 1 { "a process".into() } else { format!("{ended} processes") });
+        format!("totals of resident include {held} of {processes} that ended, each just before its end; not all was held at once")
+    })
+}
+
 /// Writes the tables of `measures`. The peak gets one only if it says something else than `resident`.
 pub fn write(profile: &Profile, view: &View, measures: &[Measure], out: &mut dyn Write) -> io::Result<()> {
     let total = |measure: Measure| sum(profile.stacks.values().map(|sums| measure.of(sums)));
@@ -52,8 +63,8 @@ pub fn write(profile: &Profile, view: &View, measures: &[Measure], out: &mut dyn
         account(profile, view, resident, out)?;
     }
     for &measure in measures {
-        let is_much_higher = |resident| total(measure) / 11 > total(resident) / 10;
-        if measure.key(profile) != Column::RESIDENT_PEAK || resident.is_none_or(is_much_higher) {
+        let differs = |resident| total(measure).abs_diff(total(resident)) > total(resident) / 10;
+        if measure.key(profile) != Column::RESIDENT_PEAK || resident.is_none_or(differs) {
             lines(profile, view, measure, out)?;
         }
     }
@@ -107,6 +118,10 @@ fn account(profile: &Profile, view: &View, resident: Measure, out: &mut dyn Writ
                 profile.process_name(path, pid).unwrap_or("?"),
                 profile.cgroup_name(path)
             );
+            // Its rows have only its share of the pages that others have too. Its own figure has all.
+            let [in_stacks, before, files, shared, _, other] = parts.entry((path, Some(pid))).or_default();
+            (*files, *shared) =
+                (process.file, process.resident.saturating_sub(sum([*in_stacks, *before, *other, process.file])));
             processes.push((process.resident, (path, Some(pid)), name));
         }
     }
@@ -156,12 +171,10 @@ fn lines(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Write) 
     let is_level = matches!(measure, Measure::Column(index) if profile.columns[index].kind == Kind::Level);
     let stacks = || profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0);
     // Processes that ended one after the other never held their memory together, so it is kept apart from what is held now.
-    let is_mixed = is_level
-        && [false, true].iter().all(|&ended| stacks().any(|(it, _)| it.pid != 0 && profile.has_ended(it) == ended));
+    let [running, ended] = profile.running_and_ended();
+    let is_mixed = is_level && ended > 0 && running + ended > 1;
     // Nor does it mean anything to add up the pages that they shared.
-    let processes =
-        profile.cgroups.values().flat_map(|cgroup| &cgroup.memory).flat_map(|memory| memory.processes.values());
-    let hides_named = is_level && processes.filter(|process| process.has_ended).count() > 1;
+    let hides_named = is_level && ended > 1;
     let is_named = |stack: &Stack| {
         stack.frames.first().is_some_and(|&id| rest::ALL.iter().any(|it| profile.frame(id).is_marker(it)))
     };

@@ -103,6 +103,7 @@ pub fn losses(profile: &Profile) -> Vec<String> {
         all.push(format!("{source}: {} unfinished, and in no histogram: {why}", counted(calls, "call")));
     }
     all.extend(open_waits(profile));
+    all.extend(memory::ended(profile));
     let mut names = profile.frames.iter().flat_map(|frame| &frame.symbols).map(|symbol| &*symbol.name);
     if profile.columns.iter().any(|column| column.key == Column::WALL) && names.any(|name| name == "runtime.mstart") {
         all.push("wall time is that of threads: a goroutine that is parked has none, so its wait does not show".into());
