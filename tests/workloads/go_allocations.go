@@ -8,7 +8,7 @@ import (
 )
 
 type order struct {
-	lines [30]*int
+	lines [31]*int
 	total int
 }
 

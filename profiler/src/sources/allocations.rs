@@ -17,7 +17,8 @@ use crate::scope::{self, Root, process};
 
 /// Threads that can be inside an allocator at once.
 const THREADS: u32 = 16_384;
-const COST: &str = "--allocations stops the target at every call of its allocator, which can slow it severalfold";
+const COST: &str =
+    "--allocations stops the target at every call of its allocator, so one that allocates much runs many times slower";
 
 pub const ALLOCATIONS: Description = Description {
     name: Column::ALLOCATED,

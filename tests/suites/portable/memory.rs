@@ -1,7 +1,9 @@
 //! Resident memory by stack, against workloads that know what they hold and against the kernel's own counts.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use profiler_tests::memory::{MB, MIB, assert_allocations, resident_size};
 use profiler_tests::{
@@ -152,15 +154,22 @@ fn intervals_do_not_add_up_and_two_windows_show_what_grew() {
     let (cgroup, folder) = (Cgroup::new("growth"), tempfile::tempdir().unwrap());
     let mut leak = Gated::start(cgroup.command(workload("leak")).args(["50", "0"]));
     let mut agent = Agent::on(&cgroup, &["--memory", "--interval=1s", "--output-dir", folder.path().to_str().unwrap()]);
-    let grow = |leak: &mut Gated| {
-        leak.work();
-        let files = || folder.path().read_dir().unwrap().count();
-        let enough = files() + 3;
-        wait_until("three more intervals", || files() >= enough);
-        format!("@{}", std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() - 1)
+    let report = |saved: &Path| Run::ok(profiler().arg("report").arg(saved).arg("--format=json")).profile();
+    // Waits for a file whose interval began after this time, and gives its start.
+    let next_start = |after_ns: u64| {
+        let mut start_ns = 0;
+        wait_until("a later interval", || {
+            std::thread::sleep(Duration::from_millis(200));
+            let newest = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).max();
+            start_ns = newest.map_or(0, |file| report(&file).json["start_ns"].as_u64().unwrap());
+            start_ns > after_ns
+        });
+        start_ns
     };
-    let between = grow(&mut leak);
-    grow(&mut leak);
+    leak.work();
+    let grown_ns = next_start(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64);
+    let between = format!("@{}", next_start(grown_ns + 1_000_000_000) / 1_000_000_000);
+    leak.work();
     assert_eq!(agent.get("/debug/pprof/heap?seconds=2").status, 400);
     let heap = folder.path().join("heap.now");
     fs::write(&heap, agent.get("/debug/pprof/heap").body).unwrap();
@@ -168,7 +177,7 @@ fn intervals_do_not_add_up_and_two_windows_show_what_grew() {
     agent.stop();
 
     for saved in [folder.path(), &heap] {
-        let sum = Run::ok(profiler().arg("report").arg(saved).arg("--format=json")).profile();
+        let sum = report(saved);
         assert_near(sum.bytes("resident", "leak"), 100 * MB, 10.0);
         assert!(saved == heap || sum.bytes("resident-peak", "leak").abs_diff(100 * MB) < 10 * MB);
     }

@@ -107,12 +107,15 @@ impl Ledger {
         self.remove(id, |_| false);
     }
 
-    /// Sets each owner's contested bytes to what `keep` makes of them.
-    pub fn revise_contested(&mut self, keep: impl Fn(&Owner, u64) -> u64) {
-        self.levels
-            .values_mut()
-            .filter(|it| it.contested > 0)
-            .for_each(|it| it.contested = keep(&it.owner, it.contested));
+    /// Scales the contested bytes of each process down to those that were `won`, and so are resident.
+    pub fn keep_contested(&mut self, won: &HashMap<ProcessId, u64>) {
+        let mut all = HashMap::<ProcessId, u128>::default();
+        self.levels.values().for_each(|it| *all.entry(process_of(&it.owner)).or_default() += u128::from(it.contested));
+        for level in self.levels.values_mut().filter(|level| level.contested > 0) {
+            let process = process_of(&level.owner);
+            let won = u128::from(won.get(&process).copied().unwrap_or(0));
+            level.contested = (u128::from(level.contested) * won / all[&process]) as u64;
+        }
     }
 
     /// The ids of the samples whose owner is `wanted`.

@@ -36,9 +36,17 @@ fn java_allocations_agree_with_async_profiler() {
     let (library, file) =
         (installed("PROFILER_SPRING").join("linux-x64/libasyncProfiler.so"), folder.path().join("peer"));
     for java in each("java") {
-        // The peer has a run of its own, since it changes how threads take their buffers.
+        // The peer has a run of its own, since it changes how threads take their buffers. Small buffers make for many samples.
         let start = |flag: &str| {
-            let flags = [flag, "-Xmx1g", "-cp", &workload_folder("java"), "com.shop.Allocations"];
+            let flags = [
+                flag,
+                "-Xmx1g",
+                "-XX:TLABSize=64k",
+                "-XX:-ResizeTLAB",
+                "-cp",
+                &workload_folder("java"),
+                "com.shop.Allocations",
+            ];
             Gated::start(Command::new(&java.program).args(flags))
         };
         let mut program = start("-Xss1m");
