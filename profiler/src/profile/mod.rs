@@ -131,8 +131,7 @@ impl Column {
             (Self::RESIDENT_PEAK, "peak_space"),
             (Self::LIVE, "live_space"),
         ];
-        let is_it = |&(key, name): &(&str, &str)| self.unit == "bytes" && (self.key == key || self.key == name);
-        types.into_iter().find(is_it).map(|(_, name)| name)
+        types.into_iter().find(|&(key, _)| self.is_memory() && self.key == key).map(|(_, name)| name)
     }
 
     /// Whether it is memory that this profiler has sampled.

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::proto::{ValueType, field};
 use super::read::{Document, MOST_NOTES};
-use crate::profile::{self, Column, Profile, Sums};
+use crate::profile::{Column, Profile, Sums};
 
 /// Longer names of values, and longer comments, are cut.
 const MOST_CHARS: usize = 500;
@@ -47,9 +47,7 @@ impl Layout {
             if kinds.iter().any(|earlier| earlier.column.key == key) {
                 key = format!("{key}#{}", index + 1);
             }
-            // A heap profile has what was in use at one moment.
-            let kind = if key.starts_with("inuse_") { profile::Kind::Level } else { profile::Kind::Sum };
-            kinds.push(Kind { index, column: Column { key, unit: unit.into(), kind, ..Column::default() }, factor });
+            kinds.push(Kind { index, column: Column { key, unit: unit.into(), ..Column::default() }, factor });
         }
         ensure!(!kinds.is_empty(), "it is pprof with no sample types, so it holds no values");
 
