@@ -64,6 +64,14 @@ pub fn find_allocator(binary: &Arc<Binary>) -> anyhow::Result<image::Allocator> 
     }
 }
 
+/// The instructions at these file offsets, which must be in rising order, and those around them.
+pub fn disassemble(binary: &Arc<Binary>, offsets: &[u64]) -> anyhow::Result<Vec<image::Disassembled>> {
+    match ask_once(binary, Question::Instructions(offsets.into()))? {
+        Answer::Instructions(found) => Ok(found),
+        _ => bail!("its code cannot be read"),
+    }
+}
+
 fn ask_once(binary: &Arc<Binary>, question: Question) -> anyhow::Result<Answer> {
     let sources = || Finder::default().sources(binary, false, &mut Notes::default());
     let answer = Worker::default().ask(0, sources, question, None);

@@ -63,12 +63,7 @@ impl TargetArgs {
             )));
         }
         if !self.pid.is_empty() {
-            let list = self.pid.join(",");
-            let pids = list.split([',', ' ', '\t', '\r', '\n']).filter(|pid| !pid.is_empty()).map(|pid| {
-                process::of_thread(pid.parse().map_err(|_| Usage(format!("-p takes process ids, not `{pid}`")))?)
-            });
-            let pids = pids.collect::<Result<Vec<_>>>()?;
-            anyhow::ensure!(!pids.is_empty(), Usage("-p names no process".into()));
+            let pids = values::pids(&self.pid)?.into_iter().map(process::of_thread).collect::<Result<_>>()?;
             return Ok(Some(Target::Processes(pids)));
         }
         if self.all_cpus {

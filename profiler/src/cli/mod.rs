@@ -1,8 +1,10 @@
 //! The command line: one file for each subcommand, and the mapping from errors to exit statuses.
 
+mod annotate;
 mod diff;
 mod doctor;
 mod flags;
+mod input;
 mod intervals;
 mod latency;
 mod list;
@@ -50,6 +52,7 @@ enum Command {
     Threads(threads::Args),
     Serve(Box<serve::Args>),
     Report(report::Args),
+    Annotate(annotate::Args),
     Diff(diff::Args),
     Top(top::Args),
     List(list::Args),
@@ -76,6 +79,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Threads(args) => threads::run(args),
         Command::Serve(_) => serve::run(),
         Command::Report(args) => report::run(args),
+        Command::Annotate(args) => annotate::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Top(args) => top::run(args),
         Command::List(args) => list::run(args),

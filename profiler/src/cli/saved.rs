@@ -1,4 +1,4 @@
-//! What `report` and `diff` share: finding saved profiles, adding them up, and narrowing the sum.
+//! What `report`, `annotate` and `diff` share: finding saved profiles, adding them up, and narrowing the sum.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::units::Quantity;
+use crate::usage::Usage;
 
 /// A time with its unit, or a bare number of `unit`s.
 fn time(text: &str, unit: Duration) -> Result<Duration, String> {
@@ -51,6 +52,19 @@ pub fn weight(text: &str) -> Result<u64, String> {
 
 pub fn size(text: &str) -> Result<u64, String> {
     quantity(text, &["bytes"], "64MiB")
+}
+
+/// A name or a pattern for one, without the spaces around it.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim()).filter(|name| !name.is_empty()).map(String::from).ok_or("it is empty")
+}
+
+/// The process ids in all the `-p` flags that were given.
+pub fn pids(lists: &[String]) -> Result<Vec<u32>, Usage> {
+    let typed = lists.iter().flat_map(|list| list.split([',', ' ', '\t', '\r', '\n'])).filter(|pid| !pid.is_empty());
+    let parse = |pid: &str| pid.parse().map_err(|_| Usage(format!("-p takes process ids, not `{pid}`")));
+    let pids: Vec<u32> = typed.map(parse).collect::<Result<_, _>>()?;
+    if pids.is_empty() && !lists.is_empty() { Err(Usage("-p names no process".into())) } else { Ok(pids) }
 }
 
 #[cfg(test)]

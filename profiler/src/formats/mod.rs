@@ -16,7 +16,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::profile::{Frames, Profile};
-use crate::views::{View, page, table};
+use crate::views::{By, View, page, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -37,8 +37,20 @@ pub enum Format {
 /// Writes `profile` to `out`, in many small writes.
 pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Write) -> Result<()> {
     let is_for_people = matches!(format, Format::Table | Format::Html | Format::Svg);
-    let profile = &profile.showing(view.frames.unwrap_or(if is_for_people { Frames::App } else { Frames::All }));
-    let profile = &if is_for_people && !view.idle { profile.folding_idle() } else { Cow::Borrowed(&**profile) };
+    let mut shown = profile.showing(view.frames.unwrap_or(if is_for_people { Frames::App } else { Frames::All }));
+    // Whoever asks for one function wants to see it, also in an idle thread.
+    if let Some(function) = &view.callers {
+        if format == Format::Table {
+            return table::write_callers(&shown, function, view, out);
+        }
+        shown.to_mut().retain_through(function);
+    }
+    let folds = is_for_people && !view.idle && view.callers.is_none();
+    let mut profile = if folds { shown.folding_idle() } else { Cow::Borrowed(&*shown) };
+    if view.by == By::Line && !matches!(format, Format::Json | Format::Pprof) {
+        profile.to_mut().split_by_line();
+    }
+    let profile = &*profile;
     match format {
         Format::Table => table::write(profile, view, out),
         Format::Json => json::write(profile, out),

@@ -14,6 +14,7 @@
 
 mod bpf_code;
 mod cache;
+mod code_files;
 mod files;
 mod kallsyms;
 mod kernel;
@@ -30,7 +31,8 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use later::name_later;
+pub use code_files::{CodeFiles, SourceText};
+pub use later::{Detail, name_later};
 pub use namer::Namer;
 pub use piece::Piece;
 pub use stacks::name;

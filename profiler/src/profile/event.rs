@@ -38,6 +38,17 @@ pub struct Event {
     pub attributes: BTreeMap<String, u64>,
 }
 
+impl Event {
+    /// Whether it is sampled by an interrupt that comes some instructions late, unless it is precise. That is so for the
+    /// clocks and for a PMU's events, but a fault or a tracepoint is sampled where it happens.
+    pub fn skids(&self) -> bool {
+        use perf_event_open_sys::bindings::{PERF_TYPE_BREAKPOINT, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
+        let kind = self.attributes.get("type").copied().unwrap_or(0);
+        self.name.ends_with("-clock")
+            || ![PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT, PERF_TYPE_BREAKPOINT].map(u64::from).contains(&kind)
+    }
+}
+
 /// Whether an event's figures mean anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {

@@ -1,10 +1,11 @@
-//! Narrowing a profile to one cgroup, or to its heavy samples, so that its totals still add up.
+//! Narrowing a profile to some of its cgroups or stacks, so that its totals still add up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use profiler_common::bucket;
 
-use super::{Container, Frame, Profile, Samples, Stack, Sums, sum};
+use super::{Cgroup, Container, Frame, Memory, Profile, Samples, Stack, Sums, sum};
 
 /// Whether the cgroup `path` is `ancestor` or lies below it. Slashes around `ancestor` do not matter.
 pub fn is_within(path: &str, ancestor: &str) -> bool {
@@ -57,6 +58,41 @@ impl Profile {
     /// Keeps the cgroups whose paths `keep` accepts.
     pub fn retain_cgroups(&mut self, keep: impl Fn(&str) -> bool) {
         let before = self.census();
+        self.remove_other_cgroups(keep);
+        self.recount(&before, self.census());
+    }
+
+    /// Keeps the rows that `keep` accepts, and makes the totals of cgroups and events theirs. What is measured only for a
+    /// whole cgroup, such as a histogram, cannot be divided among rows, and is left out.
+    pub fn retain_stacks(&mut self, keep: impl Fn(&Stack) -> bool) {
+        let before = self.census();
+        self.stacks.retain(|stack, _| keep(stack));
+        let mut left = BTreeMap::<Arc<str>, (Sums, BTreeSet<u32>)>::new();
+        for (stack, sums) in &self.stacks {
+            let (total, pids) = left.entry(stack.cgroup.clone()).or_default();
+            total.add(sums);
+            pids.insert(stack.pid);
+        }
+        for (path, (total, pids)) in &left {
+            let Some(cgroup) = self.cgroups.get_mut(path) else { continue };
+            let Cgroup { container, mut values, mut processes, memory, mut oom_kills, .. } = std::mem::take(cgroup);
+            for (key, value) in &mut values {
+                *value = self.columns.iter().position(|column| column.key == *key).map_or(0, |it| total.values[it]);
+            }
+            processes.retain(|pid, _| pids.contains(pid));
+            oom_kills.retain(|kill| pids.contains(&kill.pid));
+            let memory = memory.map(|Memory { mut processes, .. }| {
+                processes.retain(|pid, _| pids.contains(pid));
+                Memory { charged: None, processes }
+            });
+            *cgroup = Cgroup { container, values, processes, memory, oom_kills, ..Cgroup::default() };
+        }
+        self.remove_other_cgroups(|path| left.contains_key(path));
+        self.recount(&before, self.census());
+        self.target.is_filtered = true;
+    }
+
+    fn remove_other_cgroups(&mut self, keep: impl Fn(&str) -> bool) {
         let gone = self.cgroups.extract_if(.., |own, _| !keep(own));
         let mut known: BTreeMap<_, _> = gone.filter_map(|(path, cgroup)| Some((path, cgroup.container?))).collect();
         known.append(&mut self.neighbours);
@@ -67,7 +103,6 @@ impl Profile {
             event.total = total;
         }
         self.stacks.retain(|stack, _| keep(&stack.cgroup));
-        self.recount(&before, self.census());
     }
 
     /// Keeps the stacks whose samples may weigh `least` or more, and all of every histogram. Stacks know their weight

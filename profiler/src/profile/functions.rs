@@ -3,11 +3,12 @@
 //! Many frames share a name, so each name gets a number once, and the work per stack is on numbers alone.
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use super::{FrameId, Profile, Stack, Sums};
+use super::{Cost, FrameId, Measure, Profile, Stack, Sums, add};
 
 /// The function names of one profile. They are numbered in sorted order, so numbers compare as names do.
 pub struct Functions<'a> {
@@ -23,6 +24,14 @@ pub struct FunctionSums {
     pub own: Sums,
     /// Of the stacks that it is in, each counted once however deep the recursion.
     pub total: Sums,
+}
+
+/// One function's value, and that of the stacks in which each other function calls it, or is called by it.
+#[derive(Default)]
+pub struct Neighbours {
+    pub function: Cost,
+    pub callers: BTreeMap<u32, u64>,
+    pub callees: BTreeMap<u32, u64>,
 }
 
 impl<'a> Functions<'a> {
@@ -50,6 +59,25 @@ impl<'a> Functions<'a> {
 
     pub fn of_frames<'s>(&'s self, frames: &'s [FrameId]) -> impl DoubleEndedIterator<Item = u32> + 's {
         frames.iter().flat_map(|id| self.by_frame[id.0 as usize].iter().copied())
+    }
+
+    /// A stack counts once for each neighbour, however deep the recursion.
+    pub fn neighbours(&self, name: &str, measure: Measure) -> Neighbours {
+        let mut found = Neighbours::default();
+        let Some(function) = self.names.get_index_of(name).map(|index| index as u32) else { return found };
+        for (stack, sums) in &self.profile.stacks {
+            let (path, value) = (Vec::from_iter(self.path(stack)), measure.of(sums));
+            if value == 0 || !path.contains(&function) {
+                continue;
+            }
+            add(&mut found.function.total, value);
+            add(&mut found.function.own, if path.last() == Some(&function) { value } else { 0 });
+            for (own, other, sums) in [(1, 0, &mut found.callers), (0, 1, &mut found.callees)] {
+                let others = path.windows(2).filter(|call| call[own] == function).map(|call| call[other]);
+                BTreeSet::from_iter(others).into_iter().for_each(|other| add(sums.entry(other).or_default(), value));
+            }
+        }
+        found
     }
 
     /// The sums of each function, by number.

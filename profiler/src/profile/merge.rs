@@ -136,6 +136,7 @@ impl Target {
     /// A command that failed in any of the profiles counts as failed.
     fn merge(&mut self, later: &Self) {
         self.is_processes |= later.is_processes;
+        self.is_filtered |= later.is_filtered;
         self.has_exited = later.has_exited;
         self.exit_status = self.exit_status.max(later.exit_status);
     }

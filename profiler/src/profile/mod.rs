@@ -9,8 +9,12 @@ mod functions;
 mod histogram;
 mod idle;
 mod levels;
+mod lines;
+mod lookup;
 mod memory;
 mod merge;
+mod origin;
+mod select;
 mod shown;
 mod summary;
 #[cfg(test)]
@@ -27,11 +31,14 @@ pub use bounded::BoundedSum;
 pub use event::{Event, Status};
 pub use filter::is_within;
 pub use frame::{Frame, FrameId, Language, Module, Place, Symbol};
-pub use functions::Functions;
+pub use functions::{Functions, Neighbours};
 pub use histogram::Histogram;
 pub use levels::{Levels, OpenWaits};
+pub use lines::{Cost, Positions, SourceLine};
 pub use memory::{Charged, Memory, OomKill, ProcessMemory, rest};
 pub use merge::time_covered;
+pub use origin::Origin;
+pub use select::Selection;
 pub use shown::Frames;
 pub use summary::{Measure, Ratio};
 
@@ -67,6 +74,9 @@ pub struct Target {
     pub has_exited: bool,
     /// How the command ended, if it did so by itself: its exit code, or 128 plus the signal that killed it.
     pub exit_status: Option<u8>,
+    /// A report has kept only some of its stacks.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_filtered: bool,
 }
 
 impl Target {
@@ -274,6 +284,19 @@ impl Profile {
         ids: &mut [Option<FrameId>],
     ) -> Arc<[FrameId]> {
         frames.map(|&id| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.frame(id).clone()))).collect()
+    }
+
+    /// Has `change` edit each frame. Frames may then be equal, so their rows are added up.
+    pub fn change_frames(&mut self, mut change: impl FnMut(&mut Frame)) {
+        let mut ids = Vec::new();
+        for mut frame in std::mem::take(&mut self.frames) {
+            change(&mut frame);
+            ids.push(self.intern(frame));
+        }
+        for (stack, sums) in std::mem::take(&mut self.stacks) {
+            let frames = stack.frames.iter().map(|FrameId(old)| ids[*old as usize]).collect();
+            self.sums_mut(Stack { frames, ..stack }).add(&sums);
+        }
     }
 
     /// The id of `frame`, if it has one.

@@ -22,6 +22,28 @@ impl Measure {
         }
     }
 
+    /// Its sum over all stacks.
+    pub fn total(self, profile: &Profile) -> u64 {
+        sum(profile.stacks.values().map(|sums| self.of(sums)))
+    }
+
+    pub fn is_estimate(self, profile: &Profile) -> bool {
+        self.why_estimate(profile).is_some()
+    }
+
+    /// Why its split among stacks is an estimate, if it is one.
+    pub fn why_estimate(self, profile: &Profile) -> Option<&'static str> {
+        let Self::Column(index) = self else { return None };
+        let column = &profile.columns[index];
+        match profile.event(&column.key) {
+            Some(event) if event.scaled => Some("its counter ran for only part of the time, and is scaled up"),
+            _ if !column.estimate => None,
+            Some(_) => Some("it was read at another event's samples"),
+            None if column.is_memory() => Some("it is scaled up from a sample of the bytes"),
+            None => Some("its total is exact, and samples divide that among stacks"),
+        }
+    }
+
     pub fn key(self, profile: &Profile) -> &str {
         match self {
             Self::Samples => "samples",
@@ -117,7 +139,9 @@ impl Profile {
     /// Whether the profile holds only latency sources and no events. Its stacks then say where code waited, not where
     /// it ran.
     pub fn is_latency(&self) -> bool {
-        self.events.is_empty() && self.cgroups.values().any(|cgroup| !cgroup.histograms.is_empty())
+        // A filter leaves out the histograms, but the stacks keep their weights.
+        let had_histograms = self.target.is_filtered && self.stacks.keys().any(|stack| stack.weight_page.is_some());
+        self.events.is_empty() && (had_histograms || self.cgroups.values().any(|cgroup| !cgroup.histograms.is_empty()))
     }
 
     /// Whether it is a list of threads, as `profiler threads` makes.
@@ -181,11 +205,14 @@ impl Profile {
         if histograms.any(|histogram| histogram.count > 0 || histogram.unfinished > 0)
             || self.cgroups.values().any(|cgroup| !cgroup.open.is_empty())
             || self.stacks.iter().any(sampled)
+            || self.target.is_filtered && !self.stacks.is_empty()
         {
             return None;
         }
         let all = |status| self.events.iter().all(|event| event.status == status);
-        Some(if self.samples.seen > self.samples.kept {
+        Some(if self.target.is_filtered {
+            "no stack passes the filters"
+        } else if self.samples.seen > self.samples.kept {
             "every sample was dropped"
         } else if self.target.has_failed() {
             "the command failed before it had any"

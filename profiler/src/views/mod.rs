@@ -1,5 +1,6 @@
 //! What people look at: tables, the page, comparisons and `top`. Each reads a [`Profile`] and nothing else.
 
+pub mod annotation;
 pub mod diff;
 pub mod page;
 pub mod stat;
@@ -16,14 +17,37 @@ use crate::profile::{Frames, Measure, Profile};
 pub enum By {
     #[default]
     Function,
+    Line,
+    Thread,
     Process,
     Cgroup,
 }
 
-/// How to show a profile. JSON and pprof heed only `frames`.
+/// What functions are ranked by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Sort {
+    /// What their own code spends
+    #[default]
+    #[value(name = "self", alias = "flat")]
+    Own,
+    /// What they spend with all that they call
+    #[value(alias = "cum", alias = "children")]
+    Total,
+}
+
+impl By {
+    pub fn is_of_code(self) -> bool {
+        matches!(self, Self::Function | Self::Line)
+    }
+}
+
+/// How to show a profile. JSON and pprof heed only `frames` and `callers`.
 #[derive(Clone, Debug)]
 pub struct View {
     pub by: By,
+    pub sort: Sort,
+    /// A function's whole name. The table gives its callers and callees, and other formats the stacks that have it.
+    pub callers: Option<String>,
     /// The key of the column to rank and size by, instead of the first.
     pub value: Option<String>,
     /// Instead of each format's own choice.
@@ -38,7 +62,16 @@ pub struct View {
 
 impl Default for View {
     fn default() -> Self {
-        Self { by: By::default(), value: None, frames: None, idle: false, limit: None, width: 100 }
+        Self {
+            by: By::default(),
+            sort: Sort::default(),
+            callers: None,
+            value: None,
+            frames: None,
+            idle: false,
+            limit: None,
+            width: 100,
+        }
     }
 }
 

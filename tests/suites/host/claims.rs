@@ -95,3 +95,23 @@ fn a_file_whose_ending_names_no_format_gets_a_note() {
     assert!(run(&folder, &["report", "out.xyz", "-o", "out.png"]).stderr.contains("written as table"));
     assert_eq!(run(&folder, &["report", "out.xyz", "-o", "out.png", "--format=svg"]).stderr, "");
 }
+
+#[test]
+fn a_filter_changes_nothing_of_what_it_keeps() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!("{} </dev/null; true", workload("sleeps"));
+    run(&folder, &["latency", "offcpu", "--stacks", "--", "sh", "-c", &script]);
+    run(&folder, &["report", "--ignore", "absent_function", "-o", "same.pb.gz"]);
+    let diff = |new| {
+        let json = run(&folder, &["diff", "profile.pb.gz", new, "--format=json"]).stdout;
+        let functions = serde_json::from_str::<serde_json::Value>(&json).unwrap()["functions"].take();
+        assert!(functions.to_string().contains("nanosleep"), "{json}");
+        functions
+    };
+    assert_eq!(diff("same.pb.gz"), diff("profile.pb.gz"));
+
+    // The shell waits for its child, which is idling.
+    let kept = |filter| run(&folder, &["report", filter, "[idle]", "--format=folded"]).stdout;
+    assert!(kept("--focus").starts_with("[idle] ") && kept("--focus").lines().count() == 1, "{}", kept("--focus"));
+    assert!(kept("--ignore").contains("nanosleep") && !kept("--ignore").contains("wait4"), "{}", kept("--ignore"));
+}

@@ -3,6 +3,7 @@
 
 mod agent;
 mod allocators;
+mod annotate;
 mod browser;
 mod claims;
 mod diff;

@@ -166,3 +166,56 @@ fn a_fifo_is_written_in_place_and_a_closed_pipe_ends_quietly() {
         assert_eq!(Run::ok(folder.report("saved.pb.gz --format").arg(format).stdout(Stdio::from(closed))).stderr, "");
     }
 }
+
+#[test]
+fn filters_keep_their_stacks_and_totals_follow() {
+    let folder = Folder::new();
+    for (filters, cycles) in [
+        ("--focus escape", 400_000),
+        ("--focus ESCAPE --ignore compact", 200_000),
+        ("--focus ^(parse|read)$", 450_000),
+        ("--focus [truncated]", 50_000),
+        ("--ignore [unknown]", 1_000_000),
+        ("--focus _[k]", 50_000),
+        ("--ignore serve", 250_000),
+        ("--pid 77", 200_000),
+        ("-p 77,42", 1_000_000),
+        ("--comm index", 200_000),
+        ("--cgroup shop --focus escape", 200_000),
+        ("--callers render", 200_000),
+    ] {
+        let kept = folder.json(&format!("saved.pb.gz {filters}"));
+        kept.assert_adds_up();
+        assert_eq!(kept.total("cycles"), cycles, "{filters}");
+        // A filtered profile is saved as such.
+        Run::ok(&mut folder.report(&format!("saved.pb.gz {filters} -o kept.pb.gz")));
+        assert_eq!(folder.json("kept.pb.gz").json, kept.json, "{filters}");
+    }
+    let nothing = Run::ok(&mut folder.report("saved.pb.gz --focus absent --format folded"));
+    assert_eq!((&*nothing.stdout, &*nothing.stderr), ("", "note: no stack passes the filters\n"));
+    for bad in ["--focus parse(", "--pid shop", "--sort name", "--comm=\t", "--callers main --by process"] {
+        Run::exits(&mut folder.report(&format!("saved.pb.gz {bad}")), 2);
+    }
+}
+
+#[test]
+fn tables_rank_callers_totals_and_threads() {
+    let folder = Folder::new();
+    let table = |args: &str| {
+        let text = Run::ok(&mut folder.report(&format!("saved.pb.gz {args}"))).stdout;
+        Vec::from_iter(text.split_whitespace()).join(" ")
+    };
+    for (args, expected) in [
+        ("--callers escape", "escape: 400,000 cycles, 40.0% of all with its callees and 40.0% without"),
+        ("--callers escape", "called by 50.0% 200,000 compact 50.0% 200,000 render"),
+        ("--callers Render", "called by 100% 200,000 render 100% 200,000 serve share cycles calls 100% 200,000 escape"),
+        ("--sort total -n 2", "0% 95.0% 950,000 1.95 M 2.05 main 0% 75.0% 750,000"),
+        ("--by thread", "shop of shop (42) in shop"),
+        ("--by line", "next_token"),
+        ("--by thread --format folded", "indexer-77;main;compact;escape 200000"),
+    ] {
+        assert!(table(args).contains(expected), "{args}: {}", table(args));
+    }
+    let unknown = Run::exits(&mut folder.report("saved.pb.gz --callers escap"), 1).stderr;
+    assert_eq!(unknown, "error: no stack has a function `escap`; try `escape`\n");
+}

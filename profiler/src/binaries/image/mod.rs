@@ -4,6 +4,7 @@
 //! [`layout`] converts.
 
 mod demangle;
+mod disassembly;
 mod dwarf;
 mod eh_frame;
 mod exits;
@@ -23,6 +24,7 @@ use std::ops::Range;
 use profiler_common::probe::Site;
 use serde::{Deserialize, Serialize};
 
+pub use self::disassembly::Disassembled;
 use self::dwarf::Dwarf;
 pub use self::dwarf::SplitFile;
 pub use self::eh_frame::Frames as CallFrames;

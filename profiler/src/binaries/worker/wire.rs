@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::binaries::image::{Allocator, FILES, Named, Plan, SplitFile};
+use crate::binaries::image::{Allocator, Disassembled, FILES, Named, Plan, SplitFile};
 
 const LONGEST_MESSAGE: usize = 16 << 20;
 /// The sources of a binary, and the file that a question is about.
@@ -47,6 +47,8 @@ pub enum Question {
     },
     Function(String),
     Allocator,
+    /// At these file offsets, in rising order.
+    Instructions(Vec<u64>),
     Forget,
 }
 
@@ -64,6 +66,7 @@ pub enum Answer {
     Wanted(Vec<SplitFile>),
     Function(Result<Vec<(u64, Site)>, String>),
     Allocator(Result<Allocator, String>),
+    Instructions(Vec<Disassembled>),
     Done,
 }
 

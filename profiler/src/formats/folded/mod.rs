@@ -52,7 +52,11 @@ pub fn stacks_renamed(
     let mut lines = BTreeMap::new();
     for (stack, sums) in profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
         let root = match by {
-            By::Function => stack.frames.is_empty().then(|| Frame::UNKNOWN.into()),
+            By::Function | By::Line => stack.frames.is_empty().then(|| Frame::UNKNOWN.into()),
+            By::Thread => {
+                let tid = if stack.tid == 0 { String::new() } else { format!("/{}", stack.tid) };
+                Some(frame_text(&format!("{}-{}{tid}", stack.comm, stack.pid)))
+            }
             By::Process => {
                 let name = profile.process_name(&stack.cgroup, stack.pid).unwrap_or(&stack.comm);
                 Some(frame_text(&format!("{name}-{}", stack.pid)))

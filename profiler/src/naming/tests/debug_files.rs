@@ -124,7 +124,7 @@ fn names_a_saved_profile_from_a_debug_file_alone() {
                 .sums_mut(Stack { cgroup: "/".into(), pid: 1, tid: 0, comm: "app".into(), frames, weight_page: None })
                 .samples = 2;
         }
-        name_later(&mut profile, &[folder.path("store")]);
+        name_later(&mut profile, &[folder.path("store")], Detail::Name);
         assert_eq!((spell(&profile.frames[0].symbols), profile.notes), with_lines(), "{flags}");
         assert_eq!(profile.stacks.values().map(|sums| sums.samples).collect::<Vec<_>>(), [4], "equal rows must merge");
     }

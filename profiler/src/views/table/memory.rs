@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::grid::Grid;
 use super::{cgroup_label, left_out};
-use crate::profile::{Column, Frame, Kind, Measure, Profile, Stack, Symbol, add, rest, sum};
+use crate::profile::{Column, Frame, FrameId, Kind, Measure, Profile, Stack, add, rest, sum};
 use crate::text::printable;
 use crate::units::{amount, share};
 use crate::views::View;
@@ -57,9 +57,10 @@ pub fn ended(profile: &Profile) -> Option<String> {
 
 /// Writes the tables of `measures`. The peak gets one only if it says something else than `resident`.
 pub fn write(profile: &Profile, view: &View, measures: &[Measure], out: &mut dyn Write) -> io::Result<()> {
-    let total = |measure: Measure| sum(profile.stacks.values().map(|sums| measure.of(sums)));
+    let total = |measure: Measure| measure.total(profile);
     let resident = measures.iter().copied().find(|measure| measure.key(profile) == Column::RESIDENT);
-    if let Some(resident) = resident {
+    // Some of the stacks do not add up to the kernel's figures.
+    if let Some(resident) = resident.filter(|_| !profile.target.is_filtered) {
         account(profile, view, resident, out)?;
     }
     for &measure in measures {
@@ -68,6 +69,11 @@ pub fn write(profile: &Profile, view: &View, measures: &[Measure], out: &mut dyn
             lines(profile, view, measure, out)?;
         }
     }
+    explain(profile, measures, out)
+}
+
+/// Says what the mark on these measures means.
+pub fn explain(profile: &Profile, measures: &[Measure], out: &mut dyn Write) -> io::Result<()> {
     if measures.iter().any(|measure| measure.key(profile).starts_with(Column::RESIDENT)) {
         writeln!(
             out,
@@ -148,23 +154,16 @@ fn account(profile: &Profile, view: &View, resident: Measure, out: &mut dyn Writ
 
 /// The innermost functions of the application in `stack`, the first with its line; or else whatever frames it has.
 fn name(profile: &Profile, stack: &Stack) -> String {
-    let askers = profile.askers(stack).take(CALLERS).map(|(id, index)| &profile.frame(id).symbols[index]);
-    let mut names: Vec<_> =
-        askers.enumerate().map(|(depth, it)| if depth == 0 { with_line(it) } else { it.name.to_string() }).collect();
+    let name = |(depth, (id, index)): (usize, (FrameId, usize))| {
+        let Frame { symbols, place, .. } = profile.frame(id);
+        if depth == 0 { symbols[index].name_with_line(place) } else { symbols[index].name.to_string() }
+    };
+    let mut names: Vec<_> = profile.askers(stack).take(CALLERS).enumerate().map(name).collect();
     if names.is_empty() {
         let all = stack.frames.iter().rev().flat_map(|&id| Vec::from_iter(profile.frame(id).names()).into_iter().rev());
         names = all.take(CALLERS).map(String::from).collect();
     }
     names.join(" ← ")
-}
-
-fn with_line(Symbol { name, file, line }: &Symbol) -> String {
-    match (name.strip_suffix(')').filter(|_| name.contains(" (")), file, line) {
-        (_, _, None) | (None, None, _) => name.to_string(),
-        // The names of Python, Ruby and JavaScript functions end in their file.
-        (Some(open), _, Some(line)) => format!("{open}:{line})"),
-        (None, Some(file), Some(line)) => format!("{name} ({}:{line})", file.rsplit('/').next().unwrap_or_default()),
-    }
 }
 
 fn lines(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<()> {

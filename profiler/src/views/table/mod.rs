@@ -1,5 +1,6 @@
 //! The summary that people read: what was measured, how far to trust it, who waited, and which code was busy.
 
+mod callers;
 pub mod grid;
 mod latency;
 mod memory;
@@ -15,29 +16,38 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 
+pub use callers::{function_summary, write as write_callers};
 pub use latency::{blames, causes, chart, heading, meaning};
 pub use memory::oom_kills;
 
-use super::{By, View};
+use super::{Sort, View};
 use crate::profile::{Cgroup, Column, OpenWaits, Profile, Status, add};
 use crate::text::printable;
 use crate::units::{amount, counted, grouped, percent};
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
     let measure = view.measure(profile)?;
-    if profile.is_of_threads() && view.by == By::Function {
+    if profile.is_of_threads() && view.by.is_of_code() && view.sort == Sort::Own {
         threads::write(profile, view, out)?;
-        return Ok(notes(&[profile.notes.clone(), losses(profile)].concat(), out)?);
+        return Ok(notes(&all_notes(profile), out)?);
     }
-    writeln!(out, "{}", printable(&title(profile)))?;
-    writeln!(out, "{}", printable(&trust(profile)))?;
+    header(profile, out)?;
     oom_kills(profile).iter().try_for_each(|kill| writeln!(out, "{}", printable(kill)))?;
     if let Some(reason) = profile.why_empty() {
         writeln!(out, "\nNo samples: {reason}.")?;
     }
     latency::write(profile, view, out)?;
     ranking::write(profile, view, measure, out)?;
-    Ok(notes(&[profile.notes.clone(), losses(profile)].concat(), out)?)
+    Ok(notes(&all_notes(profile), out)?)
+}
+
+/// Writes the first two lines of a report.
+pub fn header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "{}\n{}", printable(&title(profile)), printable(&trust(profile)))
+}
+
+pub fn all_notes(profile: &Profile) -> Vec<String> {
+    [profile.notes.clone(), losses(profile)].concat()
 }
 
 /// Writes each note on a line of its own, after a blank one.
@@ -92,7 +102,8 @@ pub fn losses(profile: &Profile) -> Vec<String> {
     }
     for column in profile.columns.iter().filter(|column| column.min_weight > 0) {
         let least = amount(column.min_weight, &column.unit);
-        all.push(format!("{} has stacks only from {least} up (--min-weight); its histogram counts all", column.key));
+        let histogram = if profile.target.is_filtered { "" } else { "; its histogram counts all" };
+        all.push(format!("{} has stacks only from {least} up (--min-weight){histogram}", column.key));
     }
     let mut unfinished = std::collections::BTreeMap::new();
     for (source, histogram) in profile.cgroups.values().flat_map(|cgroup| cgroup.sources()) {
@@ -105,7 +116,9 @@ pub fn losses(profile: &Profile) -> Vec<String> {
     all.extend(open_waits(profile));
     all.extend(memory::ended(profile));
     let mut names = profile.frames.iter().flat_map(|frame| &frame.symbols).map(|symbol| &*symbol.name);
-    if profile.columns.iter().any(|column| column.key == Column::WALL) && names.any(|name| name == "runtime.mstart") {
+    if profile.columns.iter().any(|column| column.key == Column::WALL)
+        && names.any(|name| name.starts_with("runtime.mstart"))
+    {
         all.push("wall time is that of threads: a goroutine that is parked has none, so its wait does not show".into());
     }
     if let Some(status) = profile.target.exit_status.filter(|_| profile.target.has_failed()) {

@@ -1,14 +1,15 @@
-//! Cgroups, processes and functions, ranked by one value, with a column for each counter and ratio.
+//! Cgroups, processes, threads and functions, ranked by one value, with a column for each counter and ratio.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::grid::Grid;
 use super::{cgroup_label, left_out, memory, status_text, waits, wall};
-use crate::profile::{Column, Functions, Measure, Profile, Ratio, Status, Sums, sum};
+use crate::profile::{Column, Cost, Functions, Measure, Profile, Ratio, Status, Sums, sum};
 use crate::sources;
 use crate::units::{amount, percent, share};
-use crate::views::{By, View};
+use crate::views::{By, Sort, View};
 
 const ROWS: usize = 20;
 /// Rows of the cgroup table where it only introduces another.
@@ -17,8 +18,8 @@ const INTRODUCING_ROWS: usize = 10;
 struct Row {
     name: String,
     sums: Sums,
-    /// For a function, its value with that of its callees.
-    total: Option<u64>,
+    /// For a function, its value without and with that of its callees. The `sums` are those that it is ranked by.
+    cost: Option<Cost>,
 }
 
 struct Ranking<'a> {
@@ -51,14 +52,18 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     let has_wall = of_waits.iter().any(|measure| measure.key(profile) == Column::WALL);
     of_samples.retain(|measure| !has_wall || measure.key(profile) != "cpu-clock");
     match view.by {
-        By::Function => {
+        By::Function | By::Line if view.sort == Sort::Total => {
+            for &measure in of_samples.iter().take(1).chain(&of_waits).chain(&of_memory) {
+                estimates |= Ranking { measure, ratios: profile.ratios(), ..ranking }.functions(out)?;
+            }
+            memory::explain(profile, &of_memory, out)?;
+        }
+        By::Function | By::Line => {
             // Whoever opens the profile of an OOM kill has come for the memory.
             let memory_first = profile.cgroups.values().any(|cgroup| cgroup.victims().next().is_some());
             memory::write(profile, view, if memory_first { &of_memory } else { &[] }, out)?;
             if let Some(&measure) = of_samples.first() {
-                let ranking = Ranking { measure, ..ranking };
-                estimates |=
-                    ranking.table(By::Function, functions(profile, measure), view.limit.unwrap_or(ROWS), out)?;
+                estimates |= Ranking { measure, ..ranking }.functions(out)?;
             }
             for measure in of_waits {
                 let write = if measure.key(profile) == Column::WALL { wall::write } else { waits::write };
@@ -66,6 +71,7 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
             }
             memory::write(profile, view, if memory_first { &[] } else { &of_memory }, out)?;
         }
+        By::Thread => table(By::Thread, threads(profile), ROWS)?,
         By::Process => table(By::Process, processes(profile), ROWS)?,
         By::Cgroup => {}
     }
@@ -74,30 +80,61 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
         let why = if scaled { "scaled from part of the time, or read" } else { "read" };
         writeln!(out, "\n~ an estimate: {why} at another event's samples")?;
     }
-    if has_wall && view.by == By::Function {
+    if has_wall && view.by.is_of_code() {
         writeln!(out, "\n~ an estimate: each thread's time in a state is exact, and samples divide it among stacks")?;
     }
     Ok(())
 }
 
 fn cgroups(profile: &Profile) -> Vec<Row> {
-    let row = |(path, sums)| Row { name: cgroup_label(profile, path), sums, total: None };
+    let row = |(path, sums)| Row { name: cgroup_label(profile, path), sums, cost: None };
     profile.sums_by_cgroup().into_iter().map(row).collect()
 }
 
 fn processes(profile: &Profile) -> Vec<Row> {
     let row =
-        |((path, _), (name, sums))| Row { name: format!("{name} in {}", profile.cgroup_name(path)), sums, total: None };
+        |((path, _), (name, sums))| Row { name: format!("{name} in {}", profile.cgroup_name(path)), sums, cost: None };
     profile.sums_by_process().into_iter().map(row).collect()
 }
 
-fn functions(profile: &Profile, measure: Measure) -> Vec<Row> {
-    let functions = Functions::of(profile);
-    let leaves = functions.names().zip(functions.sums()).filter(|(_, sums)| measure.of(&sums.own) > 0);
-    leaves.map(|(name, sums)| Row { name: name.into(), total: Some(measure.of(&sums.total)), sums: sums.own }).collect()
+/// Threads of one name in one process share a row, unless the profile has their ids.
+fn threads(profile: &Profile) -> Vec<Row> {
+    let (processes, mut threads) = (profile.sums_by_process(), BTreeMap::<_, Sums>::new());
+    for (stack, sums) in &profile.stacks {
+        threads.entry((&*stack.cgroup, stack.pid, &*stack.comm, stack.tid)).or_default().add(sums);
+    }
+    let row = |((path, pid, comm, tid), sums): ((&str, u32, &str, u32), Sums)| {
+        let thread = match (comm, tid) {
+            ("", _) => "[no thread]".into(),
+            (_, 0) => comm.into(),
+            _ => format!("{comm} ({tid})"),
+        };
+        Row {
+            name: format!("{thread} of {} in {}", processes[&(path, pid)].0, profile.cgroup_name(path)),
+            sums,
+            cost: None,
+        }
+    };
+    threads.into_iter().map(row).collect()
+}
+
+/// Whether the table of sampled functions leaves this column to a table of its own.
+fn has_own_table(column: &Column) -> bool {
+    sources::is_of_spans(&column.key) || column.is_memory()
 }
 
 impl Ranking<'_> {
+    fn functions(&self, out: &mut dyn Write) -> io::Result<bool> {
+        let (functions, measure) = (Functions::of(self.profile), self.measure);
+        let rows = functions.names().zip(functions.sums()).map(|(name, sums)| {
+            let cost = Some(Cost { own: measure.of(&sums.own), total: measure.of(&sums.total), ..Cost::default() });
+            (name, cost, if self.view.sort == Sort::Total { sums.total } else { sums.own })
+        });
+        let rows = rows.filter(|(.., sums)| measure.of(sums) > 0);
+        let rows = rows.map(|(name, cost, sums)| Row { name: name.into(), sums, cost }).collect();
+        self.table(self.view.by, rows, self.view.limit.unwrap_or(ROWS), out)
+    }
+
     /// Writes one table, and returns whether it marked a column as an estimate.
     fn table(&self, by: By, mut rows: Vec<Row>, limit: usize, out: &mut dyn Write) -> io::Result<bool> {
         let Self { profile, measure, .. } = *self;
@@ -106,7 +143,8 @@ impl Ranking<'_> {
             return Ok(false);
         }
         rows.sort_by_key(|row| Reverse(measure.of(&row.sums)));
-        let whole = sum(rows.iter().map(|row| measure.of(&row.sums)));
+        let own = |row: &Row| row.cost.map_or(measure.of(&row.sums), |cost| cost.own);
+        let whole = sum(rows.iter().map(own));
 
         let is_estimate = |column: &Column| {
             by != By::Cgroup && column.estimate && column.key != Column::WALL && !column.is_memory()
@@ -115,6 +153,8 @@ impl Ranking<'_> {
         let marked = |name: &str, estimate: bool| format!("{}{name}", if estimate { "~" } else { "" });
         let (shares, noun): (&[&str], _) = match by {
             By::Function => (&["self", "total"], "function"),
+            By::Line => (&["self", "total"], "line"),
+            By::Thread => (&["share"], "thread"),
             By::Process => (&["share"], "process"),
             By::Cgroup => (&["share"], "cgroup"),
         };
@@ -126,24 +166,31 @@ impl Ranking<'_> {
         let mut grid = Grid::default();
         let mut header: Vec<String> = shares.iter().map(|&name| name.into()).collect();
         header.extend(with_samples.then(|| "samples".into()));
-        let is_shown =
-            |column: &Column| by != By::Function || !sources::is_of_spans(&column.key) && !column.is_memory();
-        header.extend(
-            profile.columns.iter().filter(|it| is_shown(it)).map(|column| marked(&column.key, is_estimate(column))),
-        );
-        header.extend(self.ratios.iter().map(|ratio| {
+        let alone =
+            profile.columns.iter().find(|it| by.is_of_code() && it.key == measure.key(profile) && has_own_table(it));
+        let is_shown = |column: &Column| match alone {
+            Some(alone) => column.key == alone.key,
+            None => !by.is_of_code() || !has_own_table(column),
+        };
+        let is_marked = |column| is_estimate(column) || alone.is_some() && measure.is_estimate(profile);
+        header.extend(profile.columns.iter().filter(|it| is_shown(it)).map(|it| marked(&it.key, is_marked(it))));
+        let ratios = if alone.is_some() { &[] } else { &self.ratios[..] };
+        header.extend(ratios.iter().map(|ratio| {
             marked(ratio.name, [ratio.numerator, ratio.denominator].iter().any(|&i| is_estimate(&profile.columns[i])))
         }));
         header.push(match measure {
+            _ if by.is_of_code() && self.view.sort == Sort::Total => {
+                format!("{noun} with its callees, by {}", measure.key(profile))
+            }
             Measure::Column(1..) => format!("{noun}, by {}", measure.key(profile)),
             _ => noun.into(),
         });
         grid.row(header);
         for row in rows.iter().take(limit) {
-            let mut cells = vec![share(measure.of(&row.sums), whole)];
-            cells.extend(row.total.map(|total| share(total, whole)));
+            let mut cells = vec![share(own(row), whole)];
+            cells.extend(row.cost.map(|cost| share(cost.total, whole)));
             cells.extend(with_samples.then(|| amount(row.sums.samples, "count")));
-            cells.extend(self.figures(&row.sums.values, is_shown));
+            cells.extend(self.figures(&row.sums.values, is_shown, ratios));
             cells.push(row.name.clone());
             grid.row(cells);
         }
@@ -153,14 +200,19 @@ impl Ranking<'_> {
         Ok(profile.columns.iter().any(is_estimate))
     }
 
-    fn figures(&self, values: &[u64], is_shown: impl Fn(&Column) -> bool) -> impl Iterator<Item = String> {
+    fn figures(
+        &self,
+        values: &[u64],
+        is_shown: impl Fn(&Column) -> bool,
+        ratios: &[Ratio],
+    ) -> impl Iterator<Item = String> {
         let counters = self.profile.columns.iter().zip(values).filter(move |(column, _)| is_shown(column)).map(
             |(column, &value)| match self.profile.status(&column.key) {
                 Status::Counted => amount(value, &column.unit),
                 status => status_text(status).into(),
             },
         );
-        counters.chain(self.ratios.iter().map(|ratio| match ratio.of(values) {
+        counters.chain(ratios.iter().map(|ratio| match ratio.of(values) {
             Some(value) if ratio.percent => percent(value),
             Some(value) => format!("{value:.2}"),
             None => "-".into(),

@@ -21,13 +21,13 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
     let mut states: Vec<_> =
         (0..Frame::STATES.len()).map(|state| (state, total(&|it| profile.state(it) == Some(state)))).collect();
     states.sort_by_key(|&(_, ns)| Reverse(ns));
-    let parts: Vec<_> =
-        states.iter().map(|&(state, ns)| format!("{} {}", share(ns, whole), Frame::state_name(state))).collect();
+    let part = |&(state, ns): &(usize, u64)| format!(", {} {}", share(ns, whole), Frame::state_name(state));
+    let parts = String::from_iter(states.iter().filter(|_| whole > 0).map(part));
     let idle = match total(&|stack| profile.state(stack).is_none()) {
         0 => String::new(),
         ns => format!("; and {} {}", amount(ns, "ns"), Frame::IDLE),
     };
-    writeln!(out, "\nwall: {} of threads' time, {}{idle}", amount(whole, "ns"), parts.join(", "))?;
+    writeln!(out, "\nwall: {} of threads' time{parts}{idle}", amount(whole, "ns"))?;
     for (state, _) in states.into_iter().filter(|&(_, ns)| ns > whole / LEAST_PART) {
         let mut rows = callers.rank(measure, |stack| profile.state(stack) == Some(state));
         rows.iter_mut().for_each(|row| row.count = None);

@@ -1,10 +1,12 @@
 //! The runtimes' frames in each format and view.
 
 use std::fs;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
-use profiler_tests::runtimes::{KINDS, debians, each_of_all};
+use profiler_tests::runtimes::{KINDS, debians, each, each_of_all};
 use profiler_tests::{Agent, Cgroup, Guard, Run, Stack, profiler, wait_until};
+use serde_json::Value;
 
 #[allow(dead_code, reason = "the tests of top use the rest")]
 #[path = "../../host/top/tmux.rs"]
@@ -35,6 +37,39 @@ fn a_frame_has_its_file_and_line() {
         let row = top.lines().find(|row| row.contains(&runtime.name("Cart.total"))).expect(&top);
         let place = format!("{}:{}", file.split_once('/').unwrap().1, line_with("total's line", file));
         assert!(row.trim_end_matches(" (inline)").ends_with(&place), "{row}");
+
+        let annotation = annotate(&runtime.name("Cart.total"), saved.path());
+        let hottest = hottest_line(&annotation);
+        assert_eq!(hottest["line"], line_with("total's line", file), "{annotation:#}");
+        assert!(hottest["source"].as_str().is_some_and(|it| it.ends_with("total's line")), "{annotation:#}");
+        let by_line =
+            Run::ok(profiler().args(["report", "--by=line", "--sort=total", "-n999"]).arg(saved.path())).stdout;
+        assert!(by_line.contains(&format!("{})", place.rsplit('/').next().unwrap())), "{by_line}");
+    }
+}
+
+fn annotate(function: &str, saved: &Path) -> Value {
+    let source = format!("{}/workloads", env!("CARGO_MANIFEST_DIR"));
+    let folders = KINDS.map(|kind| format!("--source-dir={source}/{kind}"));
+    let args = ["annotate", "--format=json", "--source-dir", &format!("{source}/java/com/shop"), function];
+    serde_json::from_str(&Run::ok(profiler().args(args).arg(saved).args(folders)).stdout).unwrap()
+}
+
+fn hottest_line(annotation: &Value) -> &Value {
+    annotation["lines"].as_array().unwrap().iter().max_by_key(|line| line["total"].as_u64()).unwrap()
+}
+
+#[test]
+fn annotate_names_the_hot_line_of_a_python_function() {
+    for python in each("python") {
+        let saved = tempfile::NamedTempFile::with_suffix(".pb.gz").unwrap();
+        python.capture("split", 0.5, &["record", "-F", "999", "-o", saved.path().to_str().unwrap()]);
+        let annotation = annotate("spin", saved.path());
+        assert_eq!(
+            hottest_line(&annotation)["source"].as_str().unwrap().trim(),
+            "total += turn * turn",
+            "{annotation:#}"
+        );
     }
 }
 
