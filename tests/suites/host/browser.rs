@@ -12,6 +12,8 @@ const START: &str = "exec chromium --headless --no-sandbox --disable-gpu --disab
     --disable-background-networking --disable-component-update --no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND' \
     --remote-debugging-pipe --user-data-dir=\"$0\" 3<&0 4>&1 </dev/null >/dev/null 2>&1";
 
+const IS_DRAWN: &str = "document.documentElement?.dataset.readyMs > 0";
+
 pub struct Browser {
     process: Guard,
     answers: BufReader<ChildStdout>,
@@ -24,6 +26,11 @@ pub struct Browser {
 impl Browser {
     /// Opens `page`, and waits until its script has drawn it.
     pub fn open(page: &Path) -> Self {
+        Self::open_until(page, IS_DRAWN)
+    }
+
+    /// Opens `page`, and waits until the expression `is_ready` is true.
+    pub fn open_until(page: &Path, is_ready: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new("sh");
         let mut process =
@@ -39,11 +46,26 @@ impl Browser {
         }
         browser.call("Emulation.setFocusEmulationEnabled", json!({"enabled": true}));
         browser.call("Page.navigate", json!({"url": browser.url}));
-        wait_until("the page is drawn", || {
-            browser.assert_quiet();
-            browser.eval("document.documentElement?.dataset.readyMs").is_string()
-        });
+        browser.wait_for(is_ready);
         browser
+    }
+
+    #[track_caller]
+    pub fn wait_for(&mut self, expression: &str) {
+        wait_until(expression, || {
+            self.assert_quiet();
+            self.eval(expression) == true
+        });
+    }
+
+    /// Loads the page afresh, with this end to its address.
+    pub fn follow(&mut self, fragment: &str) {
+        self.eval(&format!(
+            "history.replaceState(null, '', {}); delete document.documentElement.dataset.readyMs",
+            json!(fragment)
+        ));
+        self.call("Page.reload", json!({}));
+        self.wait_for(IS_DRAWN);
     }
 
     pub fn call(&mut self, method: &str, params: Value) -> Value {

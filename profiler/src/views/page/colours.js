@@ -1,4 +1,6 @@
-// The colours of frames: by the kind of code, or by how a ratio compares with that of the whole profile.
+// The colours of frames: by whose code they are, or by how a ratio compares with that of the whole profile.
+
+import { hashOf } from "./format.js";
 
 export const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 
@@ -21,13 +23,23 @@ export function neutralColour() {
   return fill(0.008, 260, darkScheme.matches ? -0.8 : 1.2);
 }
 
-/** The same name always gets the same colour. @param {string} name */
-export function kindColour(name) {
-  if (name.startsWith("[") && name.endsWith("]") && !name.endsWith("_[k]")) return neutralColour();
-  let hash = 0;
-  for (let at = 0; at < Math.min(name.length, 60); at++) hash = Math.imul(hash ^ name.charCodeAt(at), 0x01000193);
-  const [tone, shade] = [((hash >>> 8) % 100) / 100, ((hash >>> 20) % 100) / 100];
-  return name.endsWith("_[k]") ? fill(0.07, 205 + 45 * tone, shade) : fill(0.1, 35 + 45 * tone, shade);
+/**
+ * What each letter of `page.origins` means. The application has the strongest colour, since that is what readers look for.
+ * @type {Map<string, {word: string, chroma: number, hue: number}>}
+ */
+export const ORIGINS = new Map([
+  ["a", { word: "application", chroma: 0.12, hue: 62 }],
+  ["l", { word: "library", chroma: 0.06, hue: 150 }],
+  ["r", { word: "runtime", chroma: 0.06, hue: 305 }],
+  ["k", { word: "kernel", chroma: 0.07, hue: 235 }],
+]);
+
+/** A name sets only the shade, so that neighbours differ. @param {string} letter @param {string} name */
+export function originColour(letter, name) {
+  const origin = ORIGINS.get(letter);
+  if (!origin) return neutralColour();
+  const hash = hashOf(name.slice(0, 60));
+  return fill(origin.chroma, origin.hue - 10 + ((hash >>> 8) % 20), ((hash >>> 20) % 100) / 100);
 }
 
 /** Blue for less and orange for more. @param {number} relative A ratio divided by the whole profile's. */

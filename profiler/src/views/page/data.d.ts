@@ -13,14 +13,18 @@ interface Page {
   cgroups: Group[];
   processes: { name: string; cgroup: number }[];
   functions: string[];
+  /** A letter for each function. colours.js has their meanings. */
+  origins: string;
   rows: { paths: number[]; process: number[]; page: number[]; values: number[][] };
+  lines: { names: [number, string][]; paths: number[]; rows: number[] };
 }
 
 interface Column {
   key: string;
   unit: string;
   status: string;
-  estimate: boolean;
+  /** Why it is an estimate, if it is one. */
+  estimate: string | null;
   scaled: boolean;
   /** Lighter samples have no stack. */
   min_weight: number;
@@ -63,6 +67,8 @@ interface Choice {
   tail: number;
   /** The function whose callers and callees are shown. */
   detail: number;
+  /** The node that fills the graph's width. The root is 0. */
+  zoom: number;
   search: string;
 }
 

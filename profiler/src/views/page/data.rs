@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::stacks::{Lines, Paths, origins};
 use crate::profile::{Cgroup, Functions, Histogram, Measure, Profile, Ratio, Resource, Status};
 use crate::text::printable;
 use crate::units::percent;
@@ -27,7 +28,9 @@ pub struct Page {
     cgroups: Vec<Group>,
     processes: Vec<Process>,
     functions: Vec<String>,
+    origins: String,
     rows: Rows,
+    lines: Lines,
 }
 
 #[derive(Serialize)]
@@ -35,7 +38,8 @@ struct Column {
     key: String,
     unit: String,
     status: Status,
-    estimate: bool,
+    /// Why it is an estimate, if it is one.
+    estimate: Option<&'static str>,
     scaled: bool,
     min_weight: u64,
 }
@@ -72,9 +76,8 @@ struct Process {
 /// The stacks, sorted by their functions, as one list for each field.
 #[derive(Default, Serialize)]
 struct Rows {
-    /// The stacks, with shared prefixes left out. Each row adds the number of functions that it shares with the row
-    /// before, counted from the root, then the number of further functions, and then the indices of those.
-    paths: Vec<u32>,
+    /// The indices of each row's functions.
+    paths: Paths,
     process: Vec<usize>,
     /// The histogram page of the row's weights, or -1.
     page: Vec<i16>,
@@ -87,9 +90,9 @@ fn shown(text: &str) -> String {
 
 impl Page {
     pub fn new(profile: &Profile, measure: Measure) -> Self {
-        let mut columns: Vec<_> = profile.columns.iter().map(|column| Column::new(profile, column)).collect();
+        let mut columns: Vec<_> = (0..profile.columns.len()).map(|index| Column::new(profile, index)).collect();
         let (key, unit) = ("samples".into(), "count".into());
-        columns.push(Column { key, unit, status: Status::Counted, estimate: false, scaled: false, min_weight: 0 });
+        columns.push(Column { key, unit, status: Status::Counted, estimate: None, scaled: false, min_weight: 0 });
 
         let by_cgroup = profile.sums_by_cgroup();
         let cgroup_numbers: BTreeMap<_, _> = by_cgroup.keys().copied().zip(0..).collect();
@@ -105,18 +108,15 @@ impl Page {
         let mut sorted: Vec<(Vec<u32>, _)> =
             profile.stacks.iter().map(|row| (functions.path(row.0).collect(), row)).collect();
         sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let mut rows = Rows { values: vec![Vec::new(); columns.len()], ..Rows::default() };
-        let mut previous: &[u32] = &[];
-        for (path, (stack, sums)) in &sorted {
-            let shared = path.iter().zip(previous).take_while(|(a, b)| a == b).count();
-            rows.paths.extend([shared as u32, (path.len() - shared) as u32].iter().chain(&path[shared..]));
+        let paths = Paths::of(sorted.iter().map(|(path, _)| &path[..]));
+        let mut rows = Rows { paths, values: vec![Vec::new(); columns.len()], ..Rows::default() };
+        for (_, (stack, sums)) in &sorted {
             rows.process.push(process_numbers[&(&*stack.cgroup, stack.pid)]);
             rows.page.push(stack.weight_page.map_or(-1, i16::from));
             rows.values
                 .iter_mut()
                 .zip(sums.values.iter().chain([&sums.samples]))
                 .for_each(|(all, &value)| all.push(value));
-            previous = path;
         }
 
         let quality = profile.quality();
@@ -138,16 +138,19 @@ impl Page {
             cgroups: cgroups.collect(),
             processes: processes.collect(),
             functions: functions.names().map(shown).collect(),
+            origins: origins(profile, &functions),
             rows,
+            lines: Lines::new(profile, &functions, sorted.iter().map(|(_, (stack, _))| *stack)),
         }
     }
 }
 
 impl Column {
-    fn new(profile: &Profile, column: &crate::profile::Column) -> Self {
+    fn new(profile: &Profile, index: usize) -> Self {
+        let column = &profile.columns[index];
         let scaled = profile.event(&column.key).is_some_and(|event| event.scaled);
         let (key, unit) = (shown(&column.key), shown(&column.unit));
-        let (status, estimate) = (profile.status(&column.key), column.estimate || scaled);
+        let (status, estimate) = (profile.status(&column.key), Measure::Column(index).why_estimate(profile));
         Self { key, unit, status, estimate, scaled, min_weight: column.min_weight }
     }
 }

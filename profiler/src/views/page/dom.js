@@ -22,12 +22,31 @@ export function button(key, action, attributes, ...children) {
   return made;
 }
 
-/** @param {() => void} draw */
+/** What the Tab key can reach. @param {Element} within @returns {HTMLElement[]} */
+function stops(within) {
+  return Array.from(within.querySelectorAll("button:enabled:not([tabindex='-1']), select, input, canvas"));
+}
+
+/**
+ * Draws, and gives the keyboard's focus back to the control that had it. If that is gone or disabled, the focus goes to
+ * the one that has taken its place.
+ * @param {() => void} draw
+ */
 export function keepingFocus(draw) {
-  const key = document.activeElement?.getAttribute("data-key");
+  const active = document.activeElement;
+  if (!(active instanceof HTMLElement) || active === document.body) return draw();
+  const places = [];
+  for (let around = active.parentElement; around; around = around.parentElement) {
+    places.push({ around, index: Math.max(0, stops(around).indexOf(active)) });
+  }
   draw();
-  const again = key && document.querySelector(`[data-key="${CSS.escape(key)}"]`);
-  if (again instanceof HTMLElement) again.focus({ preventScroll: true });
+  if (active.isConnected && !active.matches(":disabled")) return;
+  const key = active.dataset.key;
+  let next = key ? document.querySelector(`[data-key="${CSS.escape(key)}"]`) : null;
+  for (const { around, index } of places.filter((place) => place.around.isConnected)) {
+    next ??= stops(around).at(Math.min(index, stops(around).length - 1)) ?? null;
+  }
+  if (next instanceof HTMLElement) next.focus({ preventScroll: true });
 }
 
 /**

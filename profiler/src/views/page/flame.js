@@ -1,6 +1,6 @@
 // The flame graph: a canvas that draws only the frames wide enough to see, so its cost does not grow with the profile.
 
-import { RATIO_SPAN, darkScheme, kindColour, matchColour, neutralColour, ratioColour } from "./colours.js";
+import { ORIGINS, RATIO_SPAN, darkScheme, matchColour, neutralColour, originColour, ratioColour } from "./colours.js";
 import { element, part, typed } from "./dom.js";
 import { amount, percent, ratioText } from "./format.js";
 
@@ -14,10 +14,10 @@ const MOST_ROWS = 300;
 const MOST_ANCESTORS = 30;
 
 export class Flame {
-  /** @param {Tree} tree @param {(index: number) => void} showFunction */
-  constructor(tree, showFunction) {
+  /** @param {Tree} tree @param {Choose} choose */
+  constructor(tree, choose) {
     this.tree = tree;
-    this.showFunction = showFunction;
+    this.choose = choose;
     this.canvas = typed("flame", HTMLCanvasElement);
     this.column = 0;
     /** @type {Ratio | undefined} */
@@ -40,19 +40,18 @@ export class Flame {
     addEventListener("resize", () => this.draw());
   }
 
-  /** @param {number} column @param {Ratio | undefined} ratio @param {boolean[] | undefined} found */
-  show(column, ratio, found) {
-    Object.assign(this, { column, ratio, found });
-    if (!this.tree.totals(column)[this.focus]) this.focus = 0;
+  /** @param {Choice} choice @param {Ratio | undefined} ratio @param {boolean[] | undefined} found */
+  show({ column, zoom }, ratio, found) {
+    const hasMoved = zoom !== this.focus;
+    Object.assign(this, { column, ratio, found, focus: zoom, cursor: hasMoved ? zoom : this.cursor });
     this.draw();
+    if (hasMoved) this.reveal();
   }
 
   /** @param {number} node */
   zoom(node) {
-    this.focus = this.cursor = node;
-    this.draw();
-    this.reveal();
-    if (node > 0) this.showFunction(this.tree.function[node]);
+    this.cursor = node;
+    this.choose(node > 0 ? { zoom: node, detail: this.tree.function[node] } : { zoom: 0 });
   }
 
   /** @param {MouseEvent} event */
@@ -129,7 +128,7 @@ export class Flame {
   colour(node) {
     if (this.found) return this.found[this.tree.function[node]] ? matchColour() : neutralColour();
     if (this.ratio) return ratioColour(this.ratioAt(this.ratio, node) / this.ratioAt(this.ratio, 0));
-    return node === 0 ? neutralColour() : kindColour(this.name(node));
+    return originColour(this.tree.page.origins[this.tree.function[node]], this.name(node));
   }
 
   draw() {
@@ -175,7 +174,10 @@ export class Flame {
   describe(node) {
     const { page } = this.tree;
     const [totals, { key, unit }] = [this.tree.totals(this.column), page.columns[this.column]];
-    const facts = [`${amount(totals[node], unit)} ${key}`, `${percent(totals[node] / totals[0])} of all`];
+    const facts = [
+      `${page.columns[this.column].estimate ? "~" : ""}${amount(totals[node], unit)} ${key}`,
+      `${percent(totals[node] / totals[0])} of all`,
+    ];
     if (node > this.focus && this.focus > 0) facts.push(`${percent(totals[node] / totals[this.focus])} of the zoom`);
     if (this.ratio) facts.push(`${this.ratio.name} ${ratioText(page, this.ratio, this.ratioAt(this.ratio, node))}`);
     const text = totals[0] > 0 ? facts.join(" · ") : `No stack here has any ${key}`;
@@ -186,9 +188,9 @@ export class Flame {
   /** Says what the colours mean, and how much the search found. */
   explain() {
     const { tree, ratio, found } = this;
+    const present = [...ORIGINS].filter(([letter]) => tree.page.origins.includes(letter));
     let legend = [
-      [kindColour("user"), "user"],
-      [kindColour("kernel_[k]"), "kernel"],
+      ...present.map(([letter, { word }]) => [originColour(letter, word), word]),
       [neutralColour(), "no name"],
     ];
     let matched = "";
@@ -212,6 +214,9 @@ export class Flame {
       legend = steps.map(([times, sign]) => [ratioColour(times), sign + ratioText(tree.page, ratio, times * whole)]);
     }
     part("matched").textContent = matched;
+    const shown = new Set(ratio && !found ? [this.column, ratio.numerator, ratio.denominator] : [this.column]);
+    const estimates = [...shown].map((index) => tree.page.columns[index]).filter((column) => column.estimate);
+    part("estimate").textContent = estimates.map((it) => `~${it.key} is an estimate: ${it.estimate}.`).join(" ");
     const swatches = legend.flatMap(([colour, text]) => [element("i", { style: `background: ${colour}` }), text]);
     part("legend").replaceChildren(...swatches);
   }

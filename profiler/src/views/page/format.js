@@ -1,4 +1,10 @@
-// Numbers in words, as the text tables show them.
+// Numbers in words, as the text tables show them, and names as numbers.
+
+/** FNV-1a. @param {string} text @param {number} [hash] That of the text before. */
+export function hashOf(text, hash = 0x811c9dc5) {
+  for (let at = 0; at < text.length; at++) hash = Math.imul(hash ^ text.charCodeAt(at), 0x01000193);
+  return hash >>> 0;
+}
 
 /** @param {number} value */
 export function grouped(value) {

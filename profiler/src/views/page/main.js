@@ -1,5 +1,6 @@
 // Reads the data, keeps what the reader chose, and has each part of the page show it.
 
+import { Address } from "./address.js";
 import { button, element, keepingFocus, part, typed } from "./dom.js";
 import { Flame } from "./flame.js";
 import { amount, pageStart } from "./format.js";
@@ -14,23 +15,40 @@ const WORRYING = 5;
 
 /** @type {Page} */
 const page = JSON.parse(part("data").textContent ?? "");
-/** @type {Choice} */
-const choice = { column: page.column, ratio: -1, cgroup: -1, process: -1, tail: -1, detail: -1, search: "" };
+const counted = [...page.columns.keys()].filter((index) => page.columns[index].status === "counted");
+const tree = new Tree(page);
+const address = new Address(tree, ratios);
+const { choice } = address.read();
+let wasTyping = false;
 
 /** @type {Choose} */
 function choose(change) {
   Object.assign(choice, change);
+  part("missing").textContent = "";
   keepingFocus(showAll);
+  // Back undoes a whole search, not each letter.
+  const isTyping = "search" in change;
+  address.write(choice, !(isTyping && wasTyping));
+  wasTyping = isTyping;
 }
 
-const tree = new Tree(page);
-const flame = new Flame(tree, (detail) => choose({ detail }));
+function followAddress() {
+  const { choice: linked, missing } = address.read();
+  Object.assign(choice, linked);
+  wasTyping = false;
+  typed("search", HTMLInputElement).value = choice.search;
+  keepingFocus(showAll);
+  if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
+  const text = `The link asks for what this profile lacks, so that is not applied: ${missing.join(", ")}.`;
+  part("missing").textContent = missing.length > 0 ? text : "";
+}
+
+const flame = new Flame(tree, choose);
 const histograms = new Histograms(page, choose);
 const functionTables = new FunctionTables(tree, choose);
 const containers = new Table("container", 8, (row) =>
   choose({ cgroup: row === choice.cgroup ? -1 : row, process: -1 }),
 );
-const counted = [...page.columns.keys()].filter((index) => page.columns[index].status === "counted");
 
 function showHeader() {
   document.title = `${page.title} · profiler`;
@@ -62,13 +80,13 @@ function showHeader() {
 /**
  * The ratios that can colour the graph: the named ones, such as IPC, and then each other counter divided by the value
  * that sizes the graph.
- * @returns {Ratio[]}
+ * @param {number} column @returns {Ratio[]}
  */
-function ratios() {
-  const others = counted.filter((index) => index !== choice.column && index < page.columns.length - 1);
+function ratios(column) {
+  const others = counted.filter((index) => index !== column && index < page.columns.length - 1);
   const against = others.map((numerator) => {
-    const name = `${page.columns[numerator].key} per ${page.columns[choice.column].key}`;
-    return { name, numerator, denominator: choice.column, percent: false };
+    const name = `${page.columns[numerator].key} per ${page.columns[column].key}`;
+    return { name, numerator, denominator: column, percent: false };
   });
   return [...page.ratios, ...against].map((ratio) => {
     const isEstimate = page.columns[ratio.numerator].estimate || page.columns[ratio.denominator].estimate;
@@ -119,7 +137,7 @@ function showControls() {
     "colour",
     [
       [-1, "kind of code"],
-      ...ratios()
+      ...ratios(choice.column)
         .map(({ name }) => name)
         .entries(),
     ],
@@ -151,11 +169,12 @@ function showControls() {
 function showAll() {
   const found = searched();
   tree.filter(choice);
+  if (!tree.totals(choice.column)[choice.zoom]) choice.zoom = 0;
   showContainers(page, containers, choice);
   histograms.show(choice);
   showControls();
   functionTables.show(choice, found);
-  flame.show(choice.column, ratios()[choice.ratio], found);
+  flame.show(choice, ratios(choice.column)[choice.ratio], found);
 }
 
 function listen() {
@@ -169,6 +188,7 @@ function listen() {
   onSelect("process", (process) => ({ process }));
   const search = typed("search", HTMLInputElement);
   search.addEventListener("input", () => choose({ search: search.value }));
+  addEventListener("popstate", followAddress);
   addEventListener("keydown", (event) => {
     if (event.key === "/" && event.target !== search) {
       event.preventDefault();
@@ -182,6 +202,6 @@ part("containers").append(containers.element);
 part("containers-section").hidden = !page.cgroups.some((group) => group.path.startsWith("/"));
 part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
 listen();
-showAll();
+followAddress();
 // How long the reader waited, for the benchmark.
 document.documentElement.dataset.readyMs = performance.now().toFixed(0);

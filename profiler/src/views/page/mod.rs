@@ -3,6 +3,7 @@
 //! Names reach the page only as JSON, and the script puts them only into text nodes and onto a canvas.
 
 mod data;
+mod stacks;
 
 use std::io::{self, Write};
 
@@ -17,6 +18,7 @@ const MODULES: &[&str] = &[
     include_str!("format.js"),
     include_str!("dom.js"),
     include_str!("tree.js"),
+    include_str!("address.js"),
     include_str!("table.js"),
     include_str!("colours.js"),
     include_str!("flame.js"),

@@ -1,4 +1,4 @@
-// The tables of containers and functions, and one function's callers and callees.
+// The tables of containers and functions, and one function's lines, callers and callees.
 
 import { element, part } from "./dom.js";
 import { amount, counter, percent, ratioText } from "./format.js";
@@ -88,6 +88,7 @@ export class FunctionTables {
     };
     this.tree = tree;
     this.top = new Table("function", 20, pick);
+    this.lines = new Table("line", 5, undefined);
     this.callers = new Table("caller", 8, pick);
     this.callees = new Table("callee", 8, pick);
     part("functions").append(this.top.element);
@@ -113,7 +114,7 @@ export class FunctionTables {
     const shares = [shareColumn("self", own[column], whole), shareColumn("total", total, whole)];
     const counters = counterColumns(
       tree.page,
-      (each) => each.estimate,
+      (each) => each.estimate !== null,
       (row, index) => own[index][row],
     );
     this.top.show([this.nameColumn("function"), ...shares, ...counters], rows, chosen);
@@ -126,9 +127,20 @@ export class FunctionTables {
     part("detail").replaceChildren(
       element("h3", { class: "code" }, tree.page.functions[chosen]),
       element("p", { class: "quiet" }, facts),
+      this.sourceLines(tree.lines(column, chosen), total[chosen]),
       this.neighbours(this.callers, "called by", callers, total[chosen]),
       this.neighbours(this.callees, "calls", callees, total[chosen]),
     );
+  }
+
+  /** @param {Float64Array} values @param {number} whole */
+  sourceLines(values, whole) {
+    const name = (/** @type {number} */ row) => this.tree.page.lines.names[row][1];
+    /** @type {TableColumn<number>} */
+    const line = { title: "line", value: name, cell: (row) => element("span", { class: "code" }, name(row)) };
+    const rows = [...values.keys()].filter((row) => values[row] > 0);
+    this.lines.show([line, shareColumn("share", values, whole)], rows, -1);
+    return rows.length > 0 ? this.lines.element : "";
   }
 
   /** @param {Table} table @param {string} title @param {Float64Array} values @param {number} whole */

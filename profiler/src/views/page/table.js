@@ -13,7 +13,7 @@ export function shareCell(share) {
  * row.
  */
 export class Table {
-  /** @param {string} id @param {number} limit @param {(row: number) => void} choose */
+  /** @param {string} id @param {number} limit @param {((row: number) => void) | undefined} choose */
   constructor(id, limit, choose) {
     this.id = id;
     this.limit = limit;
@@ -40,18 +40,22 @@ export class Table {
       if (index === this.sortedBy) cell.ariaSort = descending ? "descending" : "ascending";
       return cell;
     });
-    const body = keyed.slice(0, this.limit).map(({ row }) => {
+    // The chosen row is always shown: a link may have chosen it.
+    const shown = keyed.filter(({ row }, rank) => rank < this.limit || row === chosen);
+    const body = shown.map(({ row }) => {
       const [name, ...figures] = columns.map((column) => column.cell(row));
+      const { choose } = this;
+      if (!choose) return element("tr", {}, ...[name, ...figures].map((cell) => element("td", {}, cell)));
       const attributes = { "aria-pressed": String(row === chosen), title: String(columns[0].value(row)) };
       // The button needs no action of its own, because its click bubbles up to the row's listener.
       const cells = [button(`${this.id}-${row}`, () => {}, attributes, name), ...figures];
       const line = element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-      line.addEventListener("click", () => this.choose(row));
+      line.addEventListener("click", () => choose(row));
       return line;
     });
     const table = element("table", {}, element("thead", {}, element("tr", {}, ...head)), element("tbody", {}, ...body));
     this.element.replaceChildren(element("div", { class: "scroll" }, table));
-    if (rows.length > this.limit) {
+    if (rows.length > shown.length) {
       const more = () => {
         this.limit *= 3;
         again();

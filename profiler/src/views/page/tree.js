@@ -111,6 +111,30 @@ export class Tree {
   }
 
   /**
+   * The source lines of the function `chosen`: for each, the value of the stacks that pass it.
+   * @param {number} column @param {number} chosen
+   */
+  lines(column, chosen) {
+    const { names, paths, rows } = this.page.lines;
+    const values = new Float64Array(this.leaf.length);
+    for (const row of this.rows) values[row] = this.page.rows.values[column][row];
+    const sums = new Float64Array(names.length);
+    /** The function's lines on the present path. With recursion, only the first of each. @type {{line: number, depth: number}[]} */
+    let passed = [];
+    let at = 0;
+    for (const row of rows) {
+      const shared = paths[at++];
+      if (passed.length > 0) passed = passed.filter(({ depth }) => depth < shared);
+      for (let depth = shared, end = shared + paths[at++]; depth < end; depth++) {
+        const line = paths[at++];
+        if (names[line][0] === chosen && passed.every((it) => it.line !== line)) passed.push({ line, depth });
+      }
+      for (const { line } of passed) sums[line] += values[row];
+    }
+    return sums;
+  }
+
+  /**
    * Adds up `nodes`, which are in order, each under the function of the node that `owner` gives. A node below one that
    * already counted for the same function does not count again, so recursion adds nothing twice.
    * @param {number} column @param {Iterable<number>} nodes @param {(node: number) => number} owner
