@@ -2,15 +2,18 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use inferno::flamegraph::{self, Options, TextTruncateDirection, color::BackgroundColor};
 
 use super::folded;
 use crate::profile::{Profile, sum};
 use crate::views::{View, table};
 
+const SEARCH: &str = include_str!("svg_search.js");
 /// The limit on the sum of all values. inferno does not check its arithmetic for overflow.
 const MOST: u64 = 1 << 62;
+/// Frames that have less than this percentage are not drawn.
+const NARROWEST: f64 = 0.05;
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
     let measure = view.measure(profile)?;
@@ -49,12 +52,14 @@ pub fn draw(heading: &Heading<'_>, mut stacks: Vec<(String, Option<u64>, u64)>, 
     options.bgcolors = Some(BackgroundColor::Grey);
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.deterministic = true;
-    options.min_width = 0.05;
+    options.min_width = NARROWEST;
     // inferno merges frames only across neighbouring lines, and normally sorts the lines as text. That puts `f2`
     // between `f` and `f;g`, so `f` would be drawn twice. We sort frame by frame instead, and ask for a flame chart so
     // that inferno keeps our order. It reads a flame chart's lines from last to first, so we sort in reverse.
     options.flame_chart = true;
     stacks.sort_unstable_by(|a, b| b.0.split(';').cmp(a.0.split(';')));
+    let narrowest = sum(stacks.iter().map(|&(.., value)| value)) as f64 * NARROWEST / 100.0;
+    let is_whole = stacks.iter().all(|&(.., value)| value == 0 || value as f64 >= narrowest);
     let line = |(stack, before, value): (String, Option<u64>, u64)| {
         // inferno reads a line that ends in two numbers as differential, so it would take the 2 of a leaf called
         // `worker 2` for a value.
@@ -62,7 +67,14 @@ pub fn draw(heading: &Heading<'_>, mut stacks: Vec<(String, Option<u64>, u64)>, 
         before.map_or_else(|| format!("{stack} {value}"), |before| format!("{stack} {before} {value}"))
     };
     let lines: Vec<_> = stacks.into_iter().map(line).collect();
-    Ok(flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?)
+    let mut drawn = Vec::new();
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut drawn)?;
+    out.write_all(drawn.trim_ascii_end().strip_suffix(b"</svg>").context("the graph has no end")?)?;
+    Ok(writeln!(
+        out,
+        r#"<script id="search-script" class="{}"><![CDATA[{SEARCH}]]></script></svg>"#,
+        if is_whole { "" } else { "partial" }
+    )?)
 }
 
 /// `stack` with a no-break space for each space before a digit or a dot.

@@ -18,6 +18,7 @@ mod pprof;
 mod real_programs;
 mod soak;
 mod storms;
+mod svg;
 mod top;
 mod top_ten;
 mod true_calls;
