@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use profiler_tests::runtimes::{KINDS, debians, each_of_all};
 use profiler_tests::{Cgroup, Gated, Live, Stack, in_guest};
 
-/// The workloads sleep this often.
+/// The workloads sleep this often, and each time for a millisecond more than this.
 const SLEEPS: u64 = 20;
+const SLEEP_NS: u64 = 19_000_000;
 
 #[test]
 fn a_wait_names_the_function_that_blocked() {
@@ -15,13 +16,18 @@ fn a_wait_names_the_function_that_blocked() {
         let profile = runtime.capture("block", 0.0, &["latency", sources, "--stacks", "--min-weight", "0"]);
         let blocker = if runtime.is_java() { "waitForStock" } else { "wait_for_stock" };
         let is_it = |stack: &Stack| runtime.passes(stack, &["block", blocker]) && stack.is_whole_and_named();
+        // A thread that is preempted after it has chosen its deadline spends that much of the sleep waiting for a CPU. If the
+        // deadline passes meanwhile, it never blocks.
+        let is_long = |stack: &Stack| stack.json["weight_range"]["high"].as_u64() >= Some(SLEEP_NS);
+        let never_blocked = profile.sum("runq", |stack| is_it(stack) && is_long(stack)) / SLEEP_NS;
         for source in sources.split(',') {
             let waits = profile.count(|stack| stack.value(source) > 0 && is_it(stack));
+            let waits = waits + if source == "runq" { 0 } else { never_blocked };
             // Some sandboxes hide a few wake-ups and switches in a thousand from every eBPF program. The guests check all waits.
             let unseen = u64::from(source != "syscall" && !in_guest());
             assert!(waits + unseen >= SLEEPS, "{waits} of {source}\n{}", profile.stderr);
         }
-        assert!(profile.sum("offcpu", is_it) >= SLEEPS * 19_000_000);
+        assert!(profile.sum("offcpu", is_it) + profile.sum("runq", is_it) >= SLEEPS * SLEEP_NS);
         // The summary shows it too, after the library function that it called.
         let called =
             runtime.choose(["Event.wait (threading.py)", "java.lang.Thread.sleep", "Kernel#sleep", "usleep", "wait"]);

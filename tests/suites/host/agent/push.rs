@@ -103,8 +103,9 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
 fn memory_is_pushed_as_a_heap_profile_without_the_processes_that_ended() {
     let (cgroup, pyroscope, otlp) = (Cgroup::new("heap"), Receiver::start([]), Receiver::start([]));
     let urls = [format!("--pyroscope={}", pyroscope.url()), format!("--otlp={}", otlp.url())];
-    let mut agent = Agent::on(&cgroup, &["--memory", "--interval=1h", &urls[0], &urls[1]]);
+    // They start first, since each fills its memory in less time than the agent needs to build their unwind tables.
     let [mut running, mut ended] = [(); 2].map(|()| Gated::start(cgroup.command(workload("leak")).args(["50", "0"])));
+    let mut agent = Agent::on(&cgroup, &["--memory", "--interval=1h", &urls[0], &urls[1]]);
     running.work();
     ended.0.wait().unwrap();
     agent.stop();
