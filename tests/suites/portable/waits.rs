@@ -33,8 +33,9 @@ fn check_parts(args: [&str; 3], functions: &[&str]) -> Profile {
 
 #[test]
 fn wall_time_agrees_with_a_programs_own_clock() {
-    // An emulated CPU takes a third of a millisecond to switch, and no sample falls in that.
-    let profile = check_parts(if in_guest() { ["calm", "200", "8"] } else { ["calm", "1000", "1"] }, &PARTS);
+    // An emulated CPU takes a third of a millisecond to switch, and longer on a busy host. No sample falls in that, so the
+    // functions that compute are given it. A guest therefore has few rounds, and long ones.
+    let profile = check_parts(if in_guest() { ["calm", "70", "24"] } else { ["calm", "1000", "1"] }, &PARTS);
     assert!(profile.stderr.contains("ask_database") && profile.stderr.contains("~blocked"), "{}", profile.stderr);
 }
 

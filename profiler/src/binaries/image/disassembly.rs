@@ -110,3 +110,18 @@ fn arm64_text(code: &[u8], address: u64) -> (String, Option<u64>) {
     };
     (instruction.to_string(), target)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_arm64_instruction_has_its_text_and_its_target() {
+        let decode = |word: u32| arm64_text(&word.to_le_bytes(), 0x1000);
+        assert_eq!(decode(0xf940_0020), ("ldr x0, [x1]".into(), None));
+        assert_eq!(decode(0xd65f_03c0), ("ret".into(), None));
+        let (call, jump_back) = (decode(0x9400_0002), decode(0x17ff_ffff));
+        assert!(call.0.starts_with("bl ") && jump_back.0.starts_with("b "), "{call:?} {jump_back:?}");
+        assert_eq!([call.1, jump_back.1], [Some(0x1008), Some(0xffc)]);
+    }
+}
