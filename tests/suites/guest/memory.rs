@@ -46,6 +46,7 @@ fn compaction_takes_no_page_from_its_stack() {
     live.wait_for_tables();
     let moved = 4096 * holder.work()[0];
     let profile = live.stop();
+    println!("{} MiB were moved", moved / MIB);
     assert!(moved > 64 * MIB, "only {moved} bytes were moved, whose loss would not show");
     assert_near(profile.process_memory(holder.0.id())["sampled"].as_u64().unwrap(), 384 * MIB, 10.0);
     assert_near(profile.bytes("resident", "first_touch"), 384 * MIB, 10.0);
