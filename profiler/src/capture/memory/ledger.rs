@@ -1,6 +1,7 @@
 //! Who holds how much, from the events about samples: now, at the peak, and just before a process ended.
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
@@ -25,6 +26,8 @@ pub struct Followed {
     pub is_confirmed: bool,
     /// The checks in a row that did not find it mapped.
     pub misses: u8,
+    /// The numbers of the peaks that it was part of before it first stopped counting.
+    peaks: Range<u64>,
 }
 
 /// The bytes of one owner.
@@ -61,8 +64,9 @@ impl Ledger {
         let Sample { owner, place, bytes, taken_ns } = *sample;
         let key = FixedState::default().hash_one(owner);
         self.levels.entry(key).or_insert_with(|| Level { owner, ..Level::default() }).samples += 1;
+        let peaks = self.peak_number + 1..u64::MAX;
         self.samples
-            .insert(id, Followed { owner: key, place, bytes, is_counted: true, is_confirmed: false, misses: 0 });
+            .insert(id, Followed { owner: key, place, bytes, is_counted: true, is_confirmed: false, misses: 0, peaks });
         self.change(key, bytes, 0);
         if self.total > self.peak {
             (self.peak, self.peak_ns) = (self.total, taken_ns);
@@ -84,6 +88,7 @@ impl Ledger {
     pub fn count(&mut self, id: u64, counts: bool, has_ended: impl Fn(ProcessId) -> bool) {
         let Some(sample) = self.samples.get_mut(&id).filter(|sample| sample.is_counted != counts) else { return };
         sample.is_counted = counts;
+        sample.peaks.end = sample.peaks.end.min(self.peak_number + 1);
         let (key, [more, less]) = (sample.owner, if counts { [sample.bytes, 0] } else { [0, sample.bytes] });
         if let Some(level) = self.change(key, more, less).filter(|level| has_ended(process_of(&level.owner))) {
             level.at_exit = (level.at_exit + less).saturating_sub(more);
@@ -96,6 +101,16 @@ impl Ledger {
         let sample = self.samples.remove(&id)?;
         self.levels.get_mut(&sample.owner)?.samples -= 1;
         Some(sample.place)
+    }
+
+    /// Like [`Self::remove`], for a sample that should never have counted. It comes out of the peak too.
+    pub fn remove_void(&mut self, id: u64) -> Option<u64> {
+        let sample = self.samples.get(&id)?;
+        let (key, in_peak) = (sample.owner, if sample.peaks.contains(&self.peak_number) { sample.bytes } else { 0 });
+        let level = self.change(key, 0, 0)?;
+        level.at_peak = level.at_peak.saturating_sub(in_peak);
+        self.peak = self.peak.saturating_sub(in_peak);
+        self.remove(id, |_| false)
     }
 
     /// Like [`Self::remove`], for a sample that has lost the race for its page.

@@ -51,11 +51,14 @@ impl Tally {
         let found_void =
             events.iter().filter_map(|event| if let MemoryEvent::Void(id) = event { Some(*id) } else { None });
         let void: HashSet<u64> = of_files.chain(found_void).collect();
+        // Those that an earlier drain took after its last check have counted so far.
+        self.dropped.extend(void.iter().filter_map(|&id| Some((id, self.ledgers[pool::PAGES].remove_void(id)?))));
         for event in events {
             match *event {
                 MemoryEvent::Sampled(id, sample) if void.contains(&id) => self.dropped.push((id, sample.place)),
                 MemoryEvent::Sampled(id, sample) => self.ledgers[pool_of(sample.place)].add(id, &sample),
-                MemoryEvent::Freed(id) | MemoryEvent::Void(id) => _ = self.remove(id),
+                MemoryEvent::Freed(id) => _ = self.remove(id),
+                MemoryEvent::Void(_) => {}
                 MemoryEvent::LostRace(id) => self.ledgers[pool::PAGES].remove_loser(id),
                 MemoryEvent::Moved(id, place) => {
                     self.ledgers[pool::PAGES].samples.entry(id).and_modify(|sample| sample.place = place);
@@ -101,7 +104,7 @@ impl Tally {
         let Some(sample) = ledger.samples.get_mut(&id) else { return };
         let is_mapped = verdict == verdict::MAPPED;
         (sample.is_confirmed, sample.misses) = (is_mapped, if is_mapped { 0 } else { sample.misses + 1 });
-        if sample.misses >= MOST_MISSES || verdict == verdict::NOT_ANONYMOUS {
+        if sample.misses >= MOST_MISSES {
             return self.give_up(id);
         }
         // One that is absent may have been moved since the question was put. The next check has its new place.

@@ -37,6 +37,31 @@ fn pages_of_files_make_no_peak_and_a_lost_free_is_made_up_for() {
 }
 
 #[test]
+fn pages_of_files_leave_the_peak_when_a_later_drain_finds_them_out() {
+    let mut tally = Tally::new(1);
+    // 3 is not mapped yet at its first check, and 4 and 5 come after the last one. 6 is in no peak.
+    tally.replay(
+        &[sampled(1, 1), sampled(2, 1), sampled(3, 2), sampled(4, 2), sampled(5, 2)],
+        &[(3, verdict::UNMAPPED)],
+    );
+    tally.replay(&[MemoryEvent::Freed(2), sampled(6, 1)], &[]);
+    tally.replay(&[MemoryEvent::Void(4)], &[3, 5, 6].map(|id| (id, verdict::NOT_ANONYMOUS)));
+    assert_eq!(tally.dropped.len(), 4);
+    let statement = tally.close(&Reading { running: vec![usage(1)], ..Reading::default() }, MB);
+    assert_eq!([by_stack(&statement.resident), by_stack(&statement.peak)], [[(1, 1)], [(1, 2)]]);
+}
+
+#[test]
+fn a_true_peak_is_not_hidden_by_an_earlier_one_of_file_pages() {
+    let mut tally = Tally::new(1);
+    tally.replay(&[sampled(1, 2), sampled(2, 2), sampled(3, 2)], &[]);
+    let spike = [sampled(4, 1), sampled(5, 1), MemoryEvent::Freed(4), MemoryEvent::Freed(5)];
+    tally.replay(&spike, &[1, 2, 3].map(|id| (id, verdict::NOT_ANONYMOUS)));
+    let statement = tally.close(&Reading { running: vec![usage(0)], ..Reading::default() }, MB);
+    assert_eq!(by_stack(&statement.peak), [(1, 2)]);
+}
+
+#[test]
 fn a_victim_is_reported_once_with_all_that_it_held() {
     let mut tally = Tally::new(1);
     let killed = MemoryEvent::Killed(usage(2));
