@@ -2,6 +2,7 @@
 // Touches 64 MiB in `first_touch`, and then moves or gives back some of it in the way that SCENE names. 16 MiB are resident before the
 // first gate. At the second it prints the process that is to be looked at.
 #include "common.h"
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/io_uring.h>
 #include <pthread.h>
@@ -72,6 +73,16 @@ static void migrate(char *start)
 	CHECK(frame_of(start + ALL / 2) != before);
 }
 
+static void collapse(char *start)
+{
+	CHECK(madvise(start, ALL, MADV_HUGEPAGE) == 0);
+	// It fails for the moment if the kernel is busy with one of the pages.
+	for (int tries = 1; madvise(start, ALL, MADV_COLLAPSE) != 0; tries++) {
+		CHECK(errno == EAGAIN && tries < 100);
+		usleep(10000);
+	}
+}
+
 // Returns once the child has written to `bytes` at `start`.
 static int fork_writer(char *start, long bytes)
 {
@@ -115,6 +126,8 @@ int main(int count, char **words)
 	if (IS("munmap") || IS("huge")) {
 		CHECK(munmap(start, ALL / 2) == 0);
 	} else if (IS("madvise") || IS("huge-split")) {
+		// Or khugepaged would fill the holes again.
+		CHECK(madvise(start, ALL, MADV_NOHUGEPAGE) == 0);
 		for (long at = 0; at < ALL; at += HUGE_PAGE)
 			CHECK(madvise(start + at, HUGE_PAGE / 2, MADV_DONTNEED) == 0);
 	} else if (IS("mremap")) {
@@ -122,7 +135,7 @@ int main(int count, char **words)
 		CHECK(start != MAP_FAILED && mremap(start, 2 * ALL, ALL / 2, 0) == start);
 		second_touch(start, ALL / 2);
 	} else if (IS("collapse")) {
-		CHECK(madvise(start, ALL, MADV_HUGEPAGE) == 0 && madvise(start, ALL, MADV_COLLAPSE) == 0);
+		collapse(start);
 		CHECK(munmap(start, ALL / 2) == 0);
 	} else if (IS("migrate") || IS("huge-migrate")) {
 		migrate(start);
