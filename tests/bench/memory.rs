@@ -20,15 +20,21 @@ pub fn all() {
 
 /// Each round with a capture lies between two without, so that a drift of the machine cancels.
 fn faults() {
-    const FAULTS: u32 = 204_800;
+    const FAULTS: u32 = 16_384;
     let (inside, elsewhere) = (Cgroup::new("faults"), Cgroup::new("empty"));
     let mut program = Gated::start(inside.command(workload("fault_loop")).arg(FAULTS.to_string()));
-    let mut per_fault = || program.work()[0] as f64 / f64::from(FAULTS);
+    // The median of short pieces leaves out those that a neighbour has disturbed.
+    let mut per_fault = || {
+        let mut pieces = [(); 5].map(|()| program.work()[0]);
+        pieces.sort_unstable();
+        pieces[2] as f64 / f64::from(FAULTS)
+    };
     table("A loop of page faults | ns for each, alone | Slower, %");
     for (name, target) in [("In the target", &inside), ("Outside it", &elsewhere)] {
         let (mut alone, mut slower, mut before) = (Rounds::default(), Rounds::default(), per_fault());
-        for _ in 0..31 {
+        for _ in 0..101 {
             let live = Live::start(["memory", "-G", target.path()]);
+            live.wait_for_tables();
             let watched = per_fault();
             live.stop();
             let after = per_fault();
