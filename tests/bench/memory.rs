@@ -25,9 +25,9 @@ fn faults() {
     let mut program = Gated::start(inside.command(workload("fault_loop")).arg(FAULTS.to_string()));
     // The median of short pieces leaves out those that a neighbour has disturbed.
     let mut per_fault = || {
-        let mut pieces = [(); 5].map(|()| program.work()[0]);
-        pieces.sort_unstable();
-        pieces[2] as f64 / f64::from(FAULTS)
+        let mut pieces = Rounds::default();
+        (0..5).for_each(|_| pieces.push(program.work()[0] as f64));
+        pieces.median() / f64::from(FAULTS)
     };
     table("A loop of page faults | ns for each, alone | Slower, %");
     for (name, target) in [("In the target", &inside), ("Outside it", &elsewhere)] {
