@@ -29,19 +29,25 @@ fn faults() {
         (0..5).for_each(|_| pieces.push(program.work()[0] as f64));
         pieces.median() / f64::from(FAULTS)
     };
-    table("A loop of page faults | ns for each, alone | Slower, %");
+    table("A loop of page faults | ns for each, alone | Slower at first, % | From its third second on, %");
     for (name, target) in [("In the target", &inside), ("Outside it", &elsewhere)] {
-        let (mut alone, mut slower, mut before) = (Rounds::default(), Rounds::default(), per_fault());
-        for _ in 0..101 {
+        let ([mut alone, mut at_first, mut later], mut before) = ([(); 3].map(|()| Rounds::default()), per_fault());
+        for _ in 0..61 {
             let live = Live::start(["memory", "-G", target.path()]);
             live.wait_for_tables();
-            let watched = per_fault();
+            let (start, first) = (Instant::now(), per_fault());
+            while start.elapsed() < Duration::from_secs(2) {
+                per_fault();
+            }
+            let last = per_fault();
             live.stop();
             let after = per_fault();
-            slower.push(100.0 * (2.0 * watched / (before + after) - 1.0));
+            for (rounds, watched) in [(&mut at_first, first), (&mut later, last)] {
+                rounds.push(100.0 * (2.0 * watched / (before + after) - 1.0));
+            }
             alone.push(std::mem::replace(&mut before, after));
         }
-        println!("| {name} | {alone} | {slower:.1} |");
+        println!("| {name} | {alone} | {at_first:.1} | {later:.1} |");
     }
 }
 

@@ -8,6 +8,8 @@ use crate::tables::RowKey;
 /// The mean of the bytes between two samples, until samples are thinned out: of pages, and of allocated blocks.
 pub const PAGE_GAP: u64 = 128 << 10;
 pub const BLOCK_GAP: u64 = 16 << 10;
+/// The least mean gap between the sampled pages of a CPU while it has a storm of page faults. See [`Backlog`].
+pub const STORM_GAP: u64 = 512 << 10;
 /// Words in the bitmap that tells at a glance that a page is no sample. Pages that are 32 GiB apart share a bit.
 pub const FILTER_WORDS: u32 = 1 << 17;
 /// Samples that one run of `check_samples` takes.
@@ -63,6 +65,8 @@ pub struct State {
     pub gaps: [u64; 2],
     /// Samples that could not be taken, for want of room.
     pub lost: u64,
+    /// 1 if a page was sampled in a storm of page faults.
+    pub has_had_storm: u64,
     /// Calls of an allocator that reached none of its exits.
     pub unfinished: u64,
     /// How many entries of the array of checks are in use.
@@ -156,6 +160,37 @@ pub const fn next_gap(gap: u64, random: u64) -> u64 {
     gap / 2 + ((gap * (random >> 16)) >> 16)
 }
 
+/// A leaky bucket of the bytes that the target has taken on one CPU. It bounds what samples cost a program that does nothing but take
+/// pages and give them back, and leaves short bursts and slower programs with all their samples.
+#[repr(C)]
+#[derive(Default)]
+pub struct Backlog {
+    /// When the bucket will have run empty, on the monotonic clock.
+    empty_ns: u64,
+    /// 1 while it is full, which is a *storm*.
+    is_full: u64,
+}
+
+impl Backlog {
+    /// The bucket loses 500 MB a second, and holds 1 GiB.
+    const NS_PER_BYTE: u64 = 2;
+    const FULL_NS: u64 = Self::NS_PER_BYTE << 30;
+    /// How long a storm lasts at most after its last page.
+    const LINGER_NS: u64 = 20_000_000;
+
+    #[inline(always)]
+    pub fn add(&mut self, bytes: u64, now_ns: u64) {
+        let left_ns = self.empty_ns.saturating_sub(now_ns) + bytes * Self::NS_PER_BYTE;
+        self.empty_ns = now_ns + left_ns.min(Self::FULL_NS + Self::LINGER_NS);
+        self.is_full = (left_ns > Self::FULL_NS).into();
+    }
+
+    #[inline(always)]
+    pub fn is_storm(&self) -> bool {
+        self.is_full != 0
+    }
+}
+
 /// What a block of `size` bytes stands for, given 32 `random` bits; 0 if it is no sample. On average that is its size.
 #[inline(always)]
 pub const fn block_weight(size: u64, gap: u64, random: u64) -> u64 {
@@ -186,6 +221,24 @@ mod tests {
         fn gaps_have_the_mean_that_their_samples_stand_for(doublings in 0..14u32) {
             let gap = PAGE_GAP << doublings;
             prop_assert!((mean(|random| next_gap(gap, random)) / gap as f64 - 1.0).abs() < 1e-4);
+        }
+
+        #[test]
+        fn a_storm_takes_both_speed_and_length(megabytes_a_second in 1..20_000u64, start_ns in 0..1u64 << 60) {
+            let (mut backlog, step_ns) = (Backlog::default(), PAGE_GAP * 1000 / megabytes_a_second);
+            let first = (0..1 << 16).position(|step| {
+                backlog.add(PAGE_GAP, start_ns + step * step_ns);
+                backlog.is_storm()
+            });
+            let Some(steps) = first.map(|steps| steps as u64) else {
+                prop_assert!(megabytes_a_second < 580);
+                return Ok(());
+            };
+            let beyond_the_rate = steps * (PAGE_GAP - step_ns / 2);
+            prop_assert!(megabytes_a_second > 500 && beyond_the_rate.abs_diff(1 << 30) < 2 * PAGE_GAP);
+            backlog.add(u32::MAX.into(), start_ns + steps * step_ns);
+            backlog.add(0, start_ns + steps * step_ns + Backlog::LINGER_NS);
+            prop_assert!(!backlog.is_storm());
         }
 
         #[test]

@@ -32,6 +32,11 @@ impl SampledMemory {
         word!(self.state, 0, State, unfinished).swap(0, SeqCst)
     }
 
+    /// Whether a storm of page faults has made a CPU sample more thinly since the last call.
+    pub fn take_storm(&self) -> bool {
+        word!(self.state, 0, State, has_had_storm).swap(0, SeqCst) != 0
+    }
+
     /// Whether the programs have given up on following pages that the kernel migrates.
     pub fn loses_migrated_pages(&self) -> bool {
         word!(self.state, 0, State, first_page).load(SeqCst) == 0

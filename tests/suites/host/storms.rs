@@ -5,7 +5,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use profiler_tests::{Cgroup, Gated, Guard, Live, Profile, Run, assert_near, profiler, wait_until, workload};
+use profiler_tests::{Cgroup, Gated, Guard, Live, Profile, Run, assert_near, capture, profiler, wait_until, workload};
 
 /// `perf stat` on one event of a cgroup. It counts while its command, which echoes a line, waits for that line.
 struct PerfStat(Gated, tempfile::NamedTempFile);
@@ -170,4 +170,16 @@ fn sigkill_at_any_moment_leaves_nothing_behind() {
     wait_until("the kernel has freed every object", || objects_in_kernel().is_disjoint(&held));
     assert!(target.try_wait().unwrap().is_none() && cgroup.pids() == [target.id()]);
     assert!(!fs::read_to_string(format!("/proc/{}/stat", target.id())).unwrap().contains(") T "));
+}
+
+/// The workload has one CPU nearly to itself, so that it is fast enough on a busy machine too.
+#[test]
+fn a_storm_of_page_faults_is_sampled_more_thinly_and_a_leak_in_it_has_its_bytes() {
+    let leak = workload("leak");
+    let profile = capture(["memory", "--", "taskset", "-c", "0", "nice", "-n", "-20", &leak, "1000", "7"]);
+    assert!(profile.notes().iter().any(|note| note.contains("500 MB a second")), "{}", profile.stderr);
+    assert_eq!(profile.json["columns"][0]["sample_bytes"], 512 << 10);
+    let pid = profile.stacks().find(|stack| stack.has("leak")).unwrap().pid;
+    assert_near(profile.process_memory(pid)["sampled"].as_u64().unwrap(), 1_008_000_000, 10.0);
+    assert_near(profile.bytes("resident", "leak"), 1_008_000_000, 10.0);
 }

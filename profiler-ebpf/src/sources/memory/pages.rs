@@ -12,7 +12,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::sources::Cost;
-use profiler_common::sources::memory::{FILTER_WORDS, IN_HUGE_PAGE, event, next_gap, pool, verdict};
+use profiler_common::sources::memory::{Backlog, FILTER_WORDS, IN_HUGE_PAGE, STORM_GAP, event, next_gap, pool, verdict};
 use profiler_common::tables::RowKey;
 
 use super::{add_sample, moves, remove_sample, state};
@@ -42,6 +42,7 @@ struct Countdown {
     gap: u64,
     /// The last pages that had a sample: the first of them, the thread that got them, and `bytes_left` just after.
     last_sampled: [u64; 3],
+    backlog: Backlog,
 }
 
 /// Whether an allocation with these `flags` is for a process or the page cache. Their pages are movable, unless they are about to be
@@ -101,7 +102,9 @@ pub fn page_allocated(context: RawTracePointContext) -> i32 {
 #[inline(always)]
 fn sample(context: *mut c_void, page: Page, order: u32) -> Option<()> {
     // The kernel skips a program that is already running on the CPU, so it may have freed a sample unseen.
-    release_pages(page.0, order, event::FREED);
+    if may_have_samples(page, order) {
+        release_pages(page.0, order, event::FREED);
+    }
     let (task, countdown) = (Task::current(), COUNTDOWNS.at(0)?);
     let is_due = countdown.bytes_left < Page::bytes() << order;
     let is_first_touch = moves::pages_taken(page.0, order) == 0 && task.memory().address() != 0;
@@ -124,7 +127,11 @@ fn sample(context: *mut c_void, page: Page, order: u32) -> Option<()> {
 extern "C" fn count_down(key: *const RowKey, first: u64, order: u32) -> u64 {
     let Some(countdown) = COUNTDOWNS.at(0) else { return 0 };
     let bytes = Page::bytes() << (order & 31);
-    DuePages { key, first: Page(first), bytes }.repeat(1 << 16);
+    // One round is enough for a small page, and costs less without the loop's calls.
+    let mut due = DuePages { key, first: Page(first), bytes };
+    if due.round(0) && countdown.bytes_left < bytes {
+        due.repeat(1 << 16);
+    }
     countdown.bytes_left = countdown.bytes_left.saturating_sub(bytes);
     countdown.last_sampled = [first, Task::current().tid().into(), countdown.bytes_left];
     0
@@ -153,8 +160,17 @@ impl Loop for DuePages {
             if add_sample(self.key, page.0, countdown.gap) != 0 {
                 mark(page.0, true);
             }
+            if countdown.gap > sys::load(&state.gaps[pool::PAGES]) && countdown.backlog.is_storm() {
+                sys::store(&mut state.has_had_storm, 1);
+            }
+            countdown.backlog.add(countdown.gap, sys::now());
+        } else if countdown.backlog.is_storm() {
+            countdown.backlog.add(0, sys::now());
         }
         countdown.gap = sys::load(&state.gaps[pool::PAGES]);
+        if countdown.backlog.is_storm() {
+            countdown.gap = countdown.gap.max(STORM_GAP);
+        }
         countdown.bytes_left += next_gap(countdown.gap, sys::random());
         countdown.gap != 0
     }

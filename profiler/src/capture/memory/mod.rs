@@ -15,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use foldhash::HashMap;
 use profiler_common::config::filter;
-use profiler_common::sources::memory::{BLOCK_GAP, PAGE_GAP, Usage, pool, pool_of, verdict};
+use profiler_common::sources::memory::{BLOCK_GAP, PAGE_GAP, STORM_GAP, Usage, pool, pool_of, verdict};
 use profiler_common::tables::RowKey;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -101,7 +101,9 @@ impl Memory {
     }
 
     fn enter(&mut self, entry: &mut Drain) {
-        let statement = self.tally.close(&self.reading, self.widest_gaps[pool::PAGES]);
+        let has_had_storm = self.kernel_side.take_storm();
+        let page_gap = self.widest_gaps[pool::PAGES].max(if has_had_storm { STORM_GAP } else { 0 });
+        let statement = self.tally.close(&self.reading, page_gap);
         let sources = [Some(self.resident), Some(self.resident + 1), self.live];
         for (source, mut rows) in sources.into_iter().zip([statement.resident, statement.peak, statement.live]) {
             // If the interval has no room for all, the smallest lose their stacks.
@@ -135,14 +137,14 @@ impl Memory {
             let kill = OomKill { pid: usage.owner.key.pid, time_ns, resident: resident(usage) };
             entry.cgroup(usage.owner.key.cgroup).into_iter().for_each(|cgroup| cgroup.oom_kills.push(kill));
         }
-        self.explain(entry, statement.has_left_out_ended);
+        self.explain(entry, page_gap, statement.has_left_out_ended);
     }
 
-    fn explain(&mut self, entry: &mut Drain, has_left_out_ended: bool) {
+    fn explain(&mut self, entry: &mut Drain, page_gap: u64, has_left_out_ended: bool) {
         let (profile, gaps) = (&mut entry.interval.profile, std::mem::replace(&mut self.widest_gaps, self.gaps));
         for column in &mut profile.columns {
             column.sample_bytes = match &*column.key {
-                Column::RESIDENT | Column::RESIDENT_PEAK => gaps[pool::PAGES],
+                Column::RESIDENT | Column::RESIDENT_PEAK => page_gap,
                 Column::LIVE => gaps[pool::BLOCKS],
                 Column::ALLOCATED => BLOCK_GAP,
                 _ => continue,
@@ -152,6 +154,12 @@ impl Memory {
             let [gap, least] = [gap, least].map(|bytes| amount(bytes, "bytes"));
             profile.note(format!(
                 "--memory-samples was reached, so {what} are sampled more thinly: one in {gap}, not {least}"
+            ));
+        }
+        if page_gap > gaps[pool::PAGES] {
+            let gap = amount(page_gap, "bytes");
+            profile.note(format!(
+                "the target took over 500 MB a second on one CPU, so pages were sampled more thinly meanwhile: one in {gap}"
             ));
         }
         if self.kernel_side.take_lost() > 0 {
