@@ -54,6 +54,8 @@ pub mod weight {
 #[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
 pub struct Config {
     pub seed: u64,
+    /// The length of a slice of time, or 0 for none.
+    pub slice_ns: u64,
     /// By source: its spans or weighted samples get no stack if they are lighter.
     pub thresholds: [u64; SOURCES],
     pub filter: u32,

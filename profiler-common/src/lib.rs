@@ -14,6 +14,7 @@ pub mod probe;
 pub mod records;
 pub mod remote;
 pub mod runtimes;
+pub mod slices;
 pub mod sources;
 pub mod tables;
 pub mod threads;

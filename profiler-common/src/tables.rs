@@ -6,6 +6,7 @@
 use crate::bucket;
 use crate::config::{GROUP_SIZE, SOURCES};
 use crate::records::Header;
+use crate::slices::Period;
 use crate::sources::Cost;
 
 /// Slots, after the main ones, for rows that have lost all but their cgroup.
@@ -99,9 +100,10 @@ pub struct Sums {
 #[derive(Clone, Copy, Default)]
 #[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
 pub struct Row {
-    /// The hash of `key`, or 0 while the slot is free.
+    /// The hash of `key` and `period`, or 0 while the slot is free.
     pub tag: u64,
     pub key: RowKey,
+    pub period: Period,
     pub sums: Sums,
 }
 
@@ -122,6 +124,8 @@ pub struct Page {
     pub level: u8,
     pub page: u8,
     pub padding: [u8; 5],
+    /// The start of the slice in which its values ended.
+    pub slice_ns: u64,
     pub sum: u64,
     /// The complement of the least value, so that zeroed memory is the right start.
     pub not_min: u64,
@@ -151,6 +155,8 @@ pub struct Control {
     pub pid_namespace: u64,
     /// The runtimes whose steps are loaded, as a set of kinds of frame.
     pub runtimes: u64,
+    /// The wall clock less the monotonic one, by which slices begin on round times.
+    pub clock_offset_ns: u64,
     /// How often the layouts of runtimes have changed. The fields up to here are the cache line that every run reads, so
     /// the counters that are written often come after it.
     pub layouts_added: u64,

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Every module of the crate, earliest first. The modules of one stage may import each other.
-const STAGES: [&[&str]; 14] = [
-    &["descriptors", "event_loop", "heap", "http", "sync", "text", "units", "usage"],
+const STAGES: [&[&str]; 15] = [
+    &["clock_time", "descriptors", "event_loop", "heap", "http", "proportion", "sync", "text", "units", "usage"],
     // The model is plain data and questions about it. Capture fills in its figures, and naming its stacks.
     &["profile"],
     &["scope"],
@@ -19,6 +19,7 @@ const STAGES: [&[&str]; 14] = [
     &["capture"],
     &["naming"],
     &["formats", "views"],
+    &["history"],
     &["agent"],
     &["cli"],
 ];

@@ -114,7 +114,8 @@ impl Loop for Charging {
         }
         let mut row = core::ptr::null_mut();
         if covered {
-            let Some(pending) = sums::row(&mut pending_key(index, Task::current(), self.place), maps::half()) else {
+            let Some(pending) = sums::timeless_row(&mut pending_key(index, Task::current(), self.place), maps::half())
+            else {
                 return true;
             };
             row = pending;

@@ -151,7 +151,7 @@ fn count_unfinished(source: u8, cgroup: u64) -> u64 {
     if cgroup != 0 {
         let mut key = sums::key(source, cgroup);
         key.kind = kind::UNFINISHED;
-        sums::add_span(&mut key, maps::half(), 0);
+        sums::add_sample(&mut key, maps::half(), 0);
     }
     0
 }

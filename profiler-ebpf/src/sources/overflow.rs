@@ -109,7 +109,8 @@ fn sample(
     let mut value = 0;
     if let Some(weight) = weight {
         value = weight.value;
-        key.page = sums::observe(key.cgroup, Series::new(key.source, weight.level, half), value, 0);
+        key.page =
+            sums::observe(key.cgroup, Series::new(key.source, weight.level, half), value, 0, sums::now_for_slices());
     }
     Task::current().describe(&mut key);
     // The threshold is on weights, so it leaves the stacks of an event that has none.
@@ -119,7 +120,7 @@ fn sample(
     if config!(sample_stacks) != 0 && !is_light {
         stack::take(context, start, &mut key);
     }
-    let row = sums::row(&mut key, half)?;
+    let row = sums::row(&mut key, half, 0)?;
     sys::add(&mut row.sums.samples, 1);
     if config!(weighs) != 0 {
         sys::add(&mut row.sums.weight, value);

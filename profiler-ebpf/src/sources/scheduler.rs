@@ -140,7 +140,7 @@ fn wake(context: BtfTracePointContext) -> i32 {
             && times_offcpu()
             && maps::is_chosen(task.cpu())
         {
-            close(task, thread, sums::key(OFFCPU.get(), place.cgroup()), span, 0);
+            close(task, thread, sums::key(OFFCPU.get(), place.cgroup()), span, 0, now);
         }
         spans::open(&mut thread.runnable, now, 0);
         None
@@ -179,15 +179,15 @@ fn arrive(task: Task, place: Place, holder: Place, now: u64) -> u64 {
         *turn = Turn { end_ns: now, cgroup: holder.cgroup() };
         Blame { turns, turn, idle_ns, since, waiter, source: RUNQ.get() }.share();
     }
-    close(task, thread, sums::key(RUNQ.get(), waiter), span, *idle_ns);
+    close(task, thread, sums::key(RUNQ.get(), waiter), span, *idle_ns, now);
     0
 }
 
 /// Counts a wait that has just ended, for the source and the cgroup of `key`.
 #[inline(always)]
-fn close(task: Task, thread: &Thread, mut key: RowKey, span: Ended, idle_ns: u64) {
+fn close(task: Task, thread: &Thread, mut key: RowKey, span: Ended, idle_ns: u64, now: u64) {
     let half = maps::half();
-    key.page = sums::observe(key.cgroup, Series::new(key.source, 0, half), span.ns, idle_ns);
+    key.page = sums::observe(key.cgroup, Series::new(key.source, 0, half), span.ns, idle_ns, now);
     if sums::wants_stack(key.source, span.ns) {
         task.describe(&mut key);
         let found = if thread.stack.kind == kind::BARE.into() { found_stack(task, thread) } else { None };

@@ -84,7 +84,7 @@ extern "C" fn charge_sources(key: *mut RowKey, sources: u64, ns: u64, rest_ns: u
 #[inline(always)]
 pub fn charge(key: &mut RowKey, span: Ended) {
     let half = maps::half();
-    key.page = sums::observe(key.cgroup, Series::new(key.source, 0, half), span.ns, 0);
+    key.page = sums::observe(key.cgroup, Series::new(key.source, 0, half), span.ns, 0, sums::now_for_slices());
     if sums::wants_stack(key.source, span.ns) {
         sums::add_span(key, half, span.rest_ns);
     }

@@ -52,7 +52,10 @@ impl Loop for Blame<'_> {
         if forgotten || holder != 0 && holder != self.waiter {
             let mut key = sums::key(self.source, self.waiter);
             (key.kind, key.user) = (kind::WAITED, if forgotten { 0 } else { holder });
-            sums::add_weight(&mut key, maps::half(), share);
+            // The wait is in the histogram of the slice in which it ends, and so is its cause.
+            if let Some(row) = sums::row(&mut key, maps::half(), 0) {
+                sys::add(&mut row.sums.weight, share);
+            }
         }
         start > self.since
     }

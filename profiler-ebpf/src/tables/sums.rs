@@ -5,6 +5,7 @@
 //! stack first, and its cgroup last.
 
 use profiler_common::config::{NO_SOURCE, NO_STACKS, SOURCES};
+use profiler_common::slices::{CROSSING_SPANS, IN_LAST_SLICE, Period, Slicing};
 use profiler_common::tables::{self, Page, Row, RowKey, SPILL_ROWS, TaskName, UNKNOWN_CGROUP, kind};
 use profiler_common::{bucket, hash};
 
@@ -46,13 +47,33 @@ fn write_key(row: &mut Row, key: &RowKey) {
 /// In place of a row's index. No table is this large.
 const NO_ROW: u64 = u32::MAX as u64;
 
-/// Finds or claims the row for `key` among `slots` rows from `first`, and gives its index.
+/// In place of the length of a span: the row belongs to no slice.
+const TIMELESS: u64 = u64::MAX;
+
+#[inline(always)]
+fn slicing() -> Slicing {
+    let offset_ns = maps::control().map_or(0, |control| sys::load(&control.clock_offset_ns));
+    Slicing { length_ns: config!(slice_ns), offset_ns }
+}
+
+/// The time, if anything depends on it.
+#[inline(always)]
+pub fn now_for_slices() -> u64 {
+    if config!(slice_ns) == 0 { 0 } else { sys::now() }
+}
+
+/// Finds or claims the row for `key` among `slots` rows from `first`, and gives its index. The row is for the last `span_ns` up to now.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn claim_row(key: *const RowKey, half: u32, first: u32, slots: u32) -> u64 {
+extern "C" fn claim_row(key: *const RowKey, half: u32, first: u32, slots: u32, span_ns: u64) -> u64 {
     // SAFETY: it is a key or null.
     let Some(key) = (unsafe { key.as_ref() }) else { return NO_ROW };
-    let tag = tag_of(key);
+    let (mut tag, mut period, mut now) = (tag_of(key), Period::default(), 0);
+    if config!(slice_ns) != 0 && span_ns != TIMELESS {
+        now = sys::now();
+        period = slicing().period(now, span_ns);
+        tag = hash::finish(hash::mix(hash::mix(tag, period.first_ns), period.last_ns));
+    }
     for attempt in 0..PROBES {
         let index = first + hash::probe(tag, attempt, slots);
         let Some(row) = ROWS.at(index) else { break };
@@ -61,28 +82,39 @@ extern "C" fn claim_row(key: *const RowKey, half: u32, first: u32, slots: u32) -
             held = sys::replace(&mut row.tag, 0, tag);
             if held == 0 {
                 write_key(row, key);
+                (row.period, held) = (period, tag);
                 if let Some(control) = maps::control() {
                     count_claim(&mut control.rows_used, half, config!(rows));
                 }
-                return index.into();
             }
         }
         if held == tag {
+            if period.first_ns != period.last_ns {
+                sys::add(&mut row.sums.values[CROSSING_SPANS], 1);
+                sys::add(&mut row.sums.values[IN_LAST_SLICE], now.wrapping_sub(period.last_ns));
+            }
             return index.into();
         }
     }
     NO_ROW
 }
 
-/// The row for `key`. If there is no room, `key` is cut down until there is.
+/// The row for `key` and for the last `span_ns`, which is 0 for what happens at one moment. If there is no room, `key` is cut down
+/// until there is.
 #[inline(always)]
-pub fn row(key: &mut RowKey, half: u32) -> Option<&'static mut Row> {
+pub fn row(key: &mut RowKey, half: u32, span_ns: u64) -> Option<&'static mut Row> {
     let first = half * tables::rows_per_half(config!(rows));
-    let mut index = claim_row(key, half, first, config!(rows));
+    let mut index = claim_row(key, half, first, config!(rows), span_ns);
     if index == NO_ROW {
         index = spill(key, half, first + config!(rows));
     }
     ROWS.at(index as u32)
+}
+
+/// A row that belongs to no slice, so that [`existing_row`] finds it in a later one.
+#[inline(always)]
+pub fn timeless_row(key: &mut RowKey, half: u32) -> Option<&'static mut Row> {
+    row(key, half, TIMELESS)
 }
 
 /// The index of a row for a key that found no room in the main slots. The slots for such keys begin at `first`.
@@ -100,7 +132,7 @@ extern "C" fn spill(key: *mut RowKey, half: u32, first: u32) -> u64 {
         sys::store(word, 0);
     }
     (key.pid, key.page) = (0, 0);
-    let index = claim_row(key, half, first, SPILL_ROWS);
+    let index = claim_row(key, half, first, SPILL_ROWS, TIMELESS);
     if index != NO_ROW {
         return index;
     }
@@ -113,7 +145,7 @@ extern "C" fn spill(key: *mut RowKey, half: u32, first: u32) -> u64 {
     index.into()
 }
 
-/// The row for `key`, if it has one already.
+/// The [`timeless_row`] for `key`, if it has one already.
 #[inline(always)]
 pub fn existing_row(key: &RowKey, half: u32) -> Option<&'static mut Row> {
     ROWS.at(find_row(tag_of(key), half) as u32)
@@ -147,10 +179,11 @@ impl Series {
 }
 
 #[inline(always)]
-fn claim_page(cgroup: u64, series: Series, number: u8) -> Option<&'static mut Page> {
+fn claim_page(cgroup: u64, series: Series, number: u8, slice_ns: u64) -> Option<&'static mut Page> {
     let (source, level, half) = (series.0 as u8, (series.0 >> 8) as u8, (series.0 >> 32) as u32);
     let first = half * tables::pages_per_half(config!(pages), config!(source_count));
-    let tag = hash::finish(hash::mix(hash::mix(config!(seed), cgroup), series.0 | u64::from(number) << 16));
+    let tag =
+        hash::finish([cgroup, slice_ns, series.0 | u64::from(number) << 16].into_iter().fold(config!(seed), hash::mix));
     for attempt in 0..PROBES {
         let page = PAGES.at(first + hash::probe(tag, attempt, config!(pages)))?;
         let mut held = sys::load(&page.tag);
@@ -158,6 +191,7 @@ fn claim_page(cgroup: u64, series: Series, number: u8) -> Option<&'static mut Pa
             held = sys::replace(&mut page.tag, 0, tag);
             if held == 0 {
                 (page.cgroup, page.source, page.level, page.page) = (cgroup, source, level, number);
+                page.slice_ns = slice_ns;
                 count_claim(&mut maps::control()?.pages_used, half, config!(pages));
                 return Some(page);
             }
@@ -183,23 +217,23 @@ fn raise(word: &mut u64, value: u64) {
     }
 }
 
-/// Adds `value` to a histogram; `idle` is the part of a run-queue wait with nothing running. Gives the value of
-/// [`RowKey::page`] for it.
+/// Adds `value` to a histogram at the time `now`; `idle` is the part of a run-queue wait with nothing running. Gives the
+/// value of [`RowKey::page`] for it.
 #[inline(always)]
-pub fn observe(cgroup: u64, series: Series, value: u64, idle: u64) -> u16 {
-    add_to_histogram(cgroup, series.0, value, idle) as u16
+pub fn observe(cgroup: u64, series: Series, value: u64, idle: u64, now: u64) -> u16 {
+    add_to_histogram(cgroup, series.0, value, idle, now) as u16
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_to_histogram(cgroup: u64, series: u64, value: u64, idle: u64) -> u64 {
+extern "C" fn add_to_histogram(cgroup: u64, series: u64, value: u64, idle: u64, now: u64) -> u64 {
     // Before Linux 6.8 a global function is verified even if no call of it can be reached.
     if config!(pages) == 0 {
         return 0;
     }
     let index = sys::opaque(bucket::index(value).into());
     let number = (index / bucket::PER_PAGE as u64) as u8;
-    if let Some(page) = claim_page(cgroup, Series(series), number) {
+    if let Some(page) = claim_page(cgroup, Series(series), number, slicing().start_of(now)) {
         sys::add(&mut page.counts[index as usize % bucket::PER_PAGE], 1);
         sys::add(&mut page.sum, value);
         if idle != 0 {
@@ -229,20 +263,29 @@ pub fn wants_stack(source: u8, weight: u64) -> bool {
     config!(span_stacks) != 0 && source != NO_SOURCE && weight >= threshold(source)
 }
 
-/// Adds a span of `weight` to the row for `key`.
+/// Adds a span that ends now to the row for `key`.
 #[inline(always)]
-pub fn add_span(key: &mut RowKey, half: u32, weight: u64) {
-    if let Some(row) = row(key, half) {
+pub fn add_span(key: &mut RowKey, half: u32, ns: u64) {
+    if let Some(row) = row(key, half, ns) {
+        sys::add(&mut row.sums.samples, 1);
+        sys::add(&mut row.sums.weight, ns);
+    }
+}
+
+/// Adds a sample of this moment.
+#[inline(always)]
+pub fn add_sample(key: &mut RowKey, half: u32, weight: u64) {
+    if let Some(row) = row(key, half, 0) {
         sys::add(&mut row.sums.samples, 1);
         sys::add(&mut row.sums.weight, weight);
     }
 }
 
-/// Adds `weight` that is no sample of its own.
+/// Adds time that ends now, and is no sample of its own.
 #[inline(always)]
-pub fn add_weight(key: &mut RowKey, half: u32, weight: u64) {
-    if let Some(row) = row(key, half) {
-        sys::add(&mut row.sums.weight, weight);
+pub fn add_time(key: &mut RowKey, half: u32, ns: u64) {
+    if let Some(row) = row(key, half, ns) {
+        sys::add(&mut row.sums.weight, ns);
     }
 }
 

@@ -13,6 +13,7 @@ use super::budget::{self, Budget};
 use super::export::Export;
 use super::metrics::Status;
 use super::profiles::{Client, Cut, Profiles};
+use super::recent::Snapshot;
 use super::{Settings, Told, event_loop, lock, say, spawn, usage};
 use crate::capture::{Capture, Plan};
 use crate::naming::{Namer, Piece, queue};
@@ -36,7 +37,7 @@ pub enum Request {
     Refresh(oneshot::Sender<()>),
     /// The profile of the time from now on.
     Profile(Duration, oneshot::Sender<Profile>),
-    Recent(oneshot::Sender<Vec<Arc<Profile>>>),
+    Recent(oneshot::Sender<Snapshot>),
     /// A process has been killed for memory, so the interval should end now.
     OomKill,
     Stop,
@@ -126,7 +127,7 @@ impl Costs {
     fn now(capture: &Capture) -> Self {
         let health = capture.health();
         let programs = health.program_ns.iter().map(|&(name, ns)| (name, Duration::from_nanos(ns)));
-        let spent = programs.chain([(budget::USERSPACE, usage::cpu())]).collect();
+        let spent = programs.chain([(budget::USERSPACE, usage::budgeted_cpu())]).collect();
         Self { at: Instant::now(), spent }
     }
 }

@@ -14,7 +14,9 @@ mod budget;
 mod engine;
 pub mod export;
 mod metrics;
+mod past;
 mod profiles;
+mod query;
 mod recent;
 mod routes;
 mod server;
@@ -23,6 +25,7 @@ mod usage;
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -50,6 +53,8 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub token: Option<String>,
     pub interval: Duration,
+    /// Where an export keeps files, which the page reads.
+    pub output_dir: Option<PathBuf>,
     /// A share of the watched CPUs' time.
     pub max_overhead: f64,
     pub max_series: usize,

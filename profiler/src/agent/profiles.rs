@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 use super::export::Export;
 use super::metrics::Status;
-use super::recent::Recent;
+use super::recent::{IntervalStart, Named, Recent, Snapshot};
 use super::{Told, lock};
 use crate::capture::Tuning;
 use crate::naming::queue::{Item, Receiver};
@@ -24,7 +24,7 @@ pub struct Cut {
     /// A client whose profile begins here.
     pub begins: Option<Client>,
     /// A client that wants the last minute.
-    pub page: Option<oneshot::Sender<Vec<Arc<Profile>>>>,
+    pub page: Option<oneshot::Sender<Snapshot>>,
     /// What the overhead budget has to say about the piece.
     pub notes: Vec<String>,
 }
@@ -42,7 +42,7 @@ struct Watcher {
 }
 
 /// Most intervals are one piece, which then needs no copy.
-#[derive(Default)]
+#[derive(Clone, Default)]
 enum Interval {
     #[default]
     Empty,
@@ -56,10 +56,22 @@ impl Interval {
             Self::Empty => *self = Self::Piece(piece.clone()),
             Self::Piece(first) => {
                 let mut sum = Box::<BoundedSum>::default();
-                [&*first, piece].into_iter().for_each(|piece| sum.add(piece, most_bytes));
+                sum.add(first, most_bytes);
                 *self = Self::Sum(sum);
+                self.add(piece, most_bytes);
             }
-            Self::Sum(sum) => sum.add(piece, most_bytes),
+            Self::Sum(sum) => {
+                sum.follow_clock(piece);
+                sum.add(piece, most_bytes);
+            }
+        }
+    }
+
+    fn duration_ns(&self) -> u64 {
+        match self {
+            Self::Empty => 0,
+            Self::Piece(piece) => piece.duration_ns,
+            Self::Sum(sum) => sum.duration_ns(),
         }
     }
 
@@ -80,6 +92,7 @@ pub struct Profiles {
     exports: Vec<Arc<Export>>,
     /// This interval's pieces so far, if there are exports.
     interval: Interval,
+    interval_start: IntervalStart,
     watchers: Vec<Watcher>,
     recent: Recent,
 }
@@ -92,8 +105,8 @@ impl Profiles {
         told: Arc<Told>,
         exports: Vec<Arc<Export>>,
     ) -> Self {
-        let (interval, watchers, recent) = Default::default();
-        Self { namer, limits, status, told, exports, interval, watchers, recent }
+        let (interval, interval_start, watchers, recent) = Default::default();
+        Self { namer, limits, status, told, exports, interval, interval_start, watchers, recent }
     }
 
     /// Works until the capture has ended. Clients that still wait then get what there is.
@@ -101,7 +114,7 @@ impl Profiles {
         for Item { load: piece, tag: cut, size, queued } in pieces {
             self.recent.make_room(&piece, size.stacks, &self.limits);
             let piece = self.add(piece, queued, cut.notes);
-            self.recent.push(piece, size.stacks);
+            self.recent.push(piece, self.interval_start.clone(), size.stacks);
             // What a large piece has freed goes back before its profiles are encoded, while the next is filling up.
             if size.stacks > self.limits.stack_bytes / 4 {
                 crate::heap::trim();
@@ -110,17 +123,29 @@ impl Profiles {
             self.watchers.extract_if(.., is_due).for_each(Watcher::answer);
             self.watchers.extend(cut.begins.map(|client| Watcher { client, sum: BoundedSum::default() }));
             if let Some(reply) = cut.page.filter(|reply| !reply.is_closed()) {
-                let _ = reply.send(self.recent.named(|piece| self.namer.name(piece, queued)));
+                let _ = reply.send(self.snapshot(queued));
             }
             lock(&self.status).incompletely_named = self.namer.incomplete;
             if cut.ends_interval {
+                let start = std::mem::take(&mut self.interval_start);
                 if let Some(interval) = std::mem::take(&mut self.interval).finish() {
+                    let _ = start.set(interval.start_ns);
                     self.exports.iter().for_each(|export| export.offer(&interval));
                 }
                 crate::heap::trim();
             }
         }
         self.watchers.into_iter().for_each(Watcher::answer);
+    }
+
+    fn snapshot(&mut self, queued: Instant) -> Snapshot {
+        let pieces = self.recent.named(|piece| self.namer.name(piece, queued));
+        let is_longer = self.interval.duration_ns() > pieces.iter().map(|piece| piece.profile.duration_ns).sum();
+        let profile = is_longer.then(|| self.interval.clone().finish()).flatten();
+        Snapshot {
+            pieces,
+            open_interval: profile.map(|profile| Named { profile, interval: self.interval_start.clone() }),
+        }
     }
 
     /// Adds `piece` to the sums of all who want it, and gives it back, named if anyone did.

@@ -1,7 +1,7 @@
 //! The last minute of the capture, kept for the page at `/`. Stacks get their names only if someone looks.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::capture::Tuning;
 use crate::naming::Piece;
@@ -11,9 +11,34 @@ const SPAN_NS: u64 = 60_000_000_000;
 /// Each request for a profile cuts the capture, and each piece has its own figures for every cgroup.
 const MOST_PIECES: usize = 64;
 const MOST_CGROUPS: usize = 4096;
+const MOST_CGROUP_CELLS: usize = 1 << 20;
+
+/// Shared by the pieces of one interval. When that has ended it gets its start, by which its file is named.
+pub type IntervalStart = Arc<OnceLock<u64>>;
+
+pub struct Named {
+    pub profile: Arc<Profile>,
+    pub interval: IntervalStart,
+}
+
+/// What the agent has in memory at one moment.
+pub struct Snapshot {
+    /// The last minute, oldest first.
+    pub pieces: Vec<Named>,
+    /// The open interval so far, if it reaches further back than the pieces.
+    pub open_interval: Option<Named>,
+}
+
+impl Snapshot {
+    /// All that it has, with no time in it twice.
+    pub fn longest(&self) -> impl Iterator<Item = &Named> {
+        self.pieces.iter().filter(|_| self.open_interval.is_none()).chain(&self.open_interval)
+    }
+}
 
 struct Kept {
     piece: Piece,
+    interval: IntervalStart,
     stack_bytes: usize,
 }
 
@@ -30,6 +55,7 @@ impl Recent {
             let is_too_much = pieces().count() > MOST_PIECES
                 || pieces().skip(1).map(|piece| piece.figures().duration_ns).sum::<u64>() >= SPAN_NS
                 || pieces().map(|piece| piece.figures().cgroups.len()).sum::<usize>() > MOST_CGROUPS
+                || pieces().map(|piece| piece.figures().cgroup_cells()).sum::<usize>() > MOST_CGROUP_CELLS
                 || pieces().map(Piece::rows).sum::<usize>() > limits.max_stacks
                 || self.0.iter().map(|kept| kept.stack_bytes).sum::<usize>() + stack_bytes > limits.stack_bytes;
             if !is_too_much || self.0.pop_front().is_none() {
@@ -38,17 +64,17 @@ impl Recent {
         }
     }
 
-    pub fn push(&mut self, piece: Piece, stack_bytes: usize) {
-        self.0.push_back(Kept { piece, stack_bytes });
+    pub fn push(&mut self, piece: Piece, interval: IntervalStart, stack_bytes: usize) {
+        self.0.push_back(Kept { piece, interval, stack_bytes });
     }
 
     /// All pieces as `name` gives them. They are kept that way, so none is named twice.
-    pub fn named(&mut self, mut name: impl FnMut(Piece) -> Arc<Profile>) -> Vec<Arc<Profile>> {
+    pub fn named(&mut self, mut name: impl FnMut(Piece) -> Arc<Profile>) -> Vec<Named> {
         let mut named = Vec::new();
-        for Kept { piece, stack_bytes } in std::mem::take(&mut self.0) {
+        for Kept { piece, interval, stack_bytes } in std::mem::take(&mut self.0) {
             let profile = name(piece);
-            named.push(profile.clone());
-            self.0.push_back(Kept { piece: Piece::Named(profile), stack_bytes });
+            named.push(Named { profile: profile.clone(), interval: interval.clone() });
+            self.0.push_back(Kept { piece: Piece::Named(profile), interval, stack_bytes });
         }
         named
     }

@@ -14,7 +14,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use super::engine::Request;
 use super::export::{Export, call_clock_cpu};
 use super::metrics::Status;
-use super::{Settings, lock};
+use super::past::{LONGEST_CHART, LONGEST_WINDOW, Past};
+use super::query::{PageQuery, parse_pprof};
+use super::recent::Snapshot;
+use super::{Settings, lock, usage};
+use crate::clock_time::now_ns;
 use crate::formats::{self, Format};
 use crate::profile::Profile;
 use crate::scope::cgroup::Hierarchy;
@@ -24,25 +28,30 @@ use crate::views::View;
 
 /// Answers of each kind that may be in the making or unread at once. They are what takes memory.
 const MOST_AT_ONCE: u32 = 8;
-const DEFAULT_SECONDS: u64 = 30;
-const MOST_SECONDS: u64 = 300;
 /// How long a scrape waits for the capture thread, which may be draining, before it takes older figures.
 const REFRESH_TIME: Duration = Duration::from_millis(500);
 /// With no drain for this long, or for three times `--drain-interval`, draining has stalled.
 const STALL: Duration = Duration::from_secs(10);
 const PLAIN: &str = "text/plain; charset=utf-8";
+const HTML: &str = "text/html; charset=utf-8";
+const JSON: &str = "application/json";
 
 type Response = hyper::Response<Full<Bytes>>;
-type Refusal = (StatusCode, String);
+pub type Refusal = (StatusCode, String);
 
 pub struct Routes {
     token: Option<String>,
     samples_memory: bool,
+    past: Past,
     status: Arc<Mutex<Status>>,
     engine: mpsc::Sender<Request>,
     exports: Vec<Arc<Export>>,
     scrapes: Arc<Semaphore>,
     profiles: Arc<Semaphore>,
+    pages: Arc<Semaphore>,
+    /// For making pprof files, and for making the page's answers. A long window then holds up no scraper.
+    pprof_turn: Arc<Semaphore>,
+    page_turn: Arc<Semaphore>,
 }
 
 /// A body that keeps its place until the client has read it.
@@ -104,23 +113,6 @@ fn carries(authorization: &str, token: &str) -> bool {
     difference == 0 && given.len() == token.len()
 }
 
-/// The length and the cgroup that a query asks for.
-fn parse_query(query: &str) -> Result<(Duration, Option<String>), String> {
-    let (mut seconds, mut cgroup) = (DEFAULT_SECONDS, None);
-    for (name, value) in form_urlencoded::parse(query.as_bytes()) {
-        match &*name.to_ascii_lowercase() {
-            "seconds" => {
-                let number = value.trim().parse().ok().filter(|number| (1..=MOST_SECONDS).contains(number));
-                seconds = number.ok_or(format!("seconds must be a whole number from 1 to {MOST_SECONDS}"))?;
-            }
-            "cgroup" if value.trim().is_empty() => return Err("cgroup names no cgroup".into()),
-            "cgroup" => cgroup = Some(value.trim().into()),
-            _ => return Err(format!("there is no parameter `{name}`; there are seconds and cgroup")),
-        }
-    }
-    Ok((Duration::from_secs(seconds), cgroup))
-}
-
 /// The path of the cgroup or container that a client means.
 fn find_cgroup(wanted: String) -> anyhow::Result<String> {
     let hierarchy = Hierarchy::holding(std::slice::from_ref(&wanted));
@@ -139,20 +131,27 @@ async fn aside<T: Send + 'static>(
     done.map_err(|error| (status, format!("{error:#}")))
 }
 
+/// Has `write` make a body that holds a `place`. That takes several times the memory of the result, so only one runs at a time.
 async fn render(
-    format: Format,
-    view: View,
+    turn: &Arc<Semaphore>,
     place: OwnedSemaphorePermit,
-    profile: impl FnOnce() -> Arc<Profile> + Send + 'static,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<Held, Refusal> {
-    aside(StatusCode::INTERNAL_SERVER_ERROR, move || {
-        // Rendering takes several times the memory of its result, so only one runs at a time.
-        static TURN: Mutex<()> = Mutex::new(());
-        let (_turn, mut body) = (lock(&TURN), Vec::new());
-        formats::render(&profile(), format, &view, &mut body)?;
-        Ok(Held { body, _place: place })
-    })
-    .await
+    // A client that leaves while it waits here causes no work.
+    let turn = turn.clone().acquire_owned().await;
+    let work = move || {
+        let (_turn, mut body) = (turn, Vec::new());
+        Ok(write(&mut body).map(|()| Held { body, _place: place }))
+    };
+    aside(StatusCode::INTERNAL_SERVER_ERROR, work).await?
+}
+
+pub fn failure(error: impl Into<anyhow::Error>) -> Refusal {
+    (StatusCode::INTERNAL_SERVER_ERROR, format!("{:#}", error.into()))
+}
+
+fn bad_request(reason: String) -> Refusal {
+    (StatusCode::BAD_REQUEST, reason)
 }
 
 impl Routes {
@@ -162,15 +161,19 @@ impl Routes {
         engine: mpsc::Sender<Request>,
         exports: Vec<Arc<Export>>,
     ) -> Self {
-        let [scrapes, profiles] = [(); 2].map(|()| Arc::new(Semaphore::new(MOST_AT_ONCE as usize)));
+        let [scrapes, profiles, pages] = [(); 3].map(|()| Arc::new(Semaphore::new(MOST_AT_ONCE as usize)));
         Self {
             token: settings.token.clone(),
             samples_memory: settings.plan.samples_memory(),
+            past: Past { directory: settings.output_dir.clone(), stack_bytes: settings.plan.tuning.stack_bytes },
             status,
             engine,
             exports,
             scrapes,
             profiles,
+            pages,
+            pprof_turn: Semaphore::new(1).into(),
+            page_turn: Semaphore::new(1).into(),
         }
     }
 
@@ -192,12 +195,15 @@ impl Routes {
         if ![Method::GET, Method::HEAD].contains(&request.method) {
             return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET".into()));
         }
+        let query = request.uri.query().unwrap_or_default();
         match path {
-            "" => self.page(request.uri.query().unwrap_or_default()).await,
+            "" => self.page(query).await,
+            "/page/data" => self.page_data(query).await,
+            "/page/chart" => self.page_chart(query).await,
             "/metrics" => self.metrics().await,
             "/healthz" => self.health().await,
-            "/debug/pprof/profile" => self.profile(request.uri.query().unwrap_or_default()).await,
-            "/debug/pprof/heap" => self.heap(request.uri.query().unwrap_or_default()).await,
+            "/debug/pprof/profile" => self.profile(query).await,
+            "/debug/pprof/heap" => self.heap(query).await,
             _ => Err((
                 StatusCode::NOT_FOUND,
                 "there are /, /metrics, /healthz, /debug/pprof/profile and /debug/pprof/heap".into(),
@@ -237,7 +243,7 @@ impl Routes {
     }
 
     async fn profile(&self, query: &str) -> Result<Response, Refusal> {
-        let (length, wanted) = parse_query(query).map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
+        let (length, wanted) = parse_pprof(query).map_err(bad_request)?;
         self.pprof(length, wanted, call_clock_cpu).await
     }
 
@@ -252,7 +258,7 @@ impl Routes {
                 "the heap is of one moment; give two of those to `profiler diff`".into(),
             ));
         }
-        let (_, wanted) = parse_query(query).map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
+        let (_, wanted) = parse_pprof(query).map_err(bad_request)?;
         self.pprof(Duration::ZERO, wanted, Profile::retain_levels).await
     }
 
@@ -267,33 +273,46 @@ impl Routes {
         let find = move || Ok((wanted.map(find_cgroup).transpose()?, place));
         let (cgroup, place) = aside(StatusCode::NOT_FOUND, find).await?;
         let mut profile = self.ask(|reply| Request::Profile(length, reply)).await?;
-        let narrowed = move || {
+        let write = move |body: &mut Vec<u8>| {
             cgroup.inspect(|path| profile.retain_cgroup(path));
             finish(&mut profile);
-            Arc::new(profile)
+            formats::render(&profile, Format::Pprof, &View::default(), body).map_err(failure)
         };
-        Ok(response("application/octet-stream", render(Format::Pprof, View::default(), place, narrowed).await?))
+        Ok(response("application/octet-stream", render(&self.pprof_turn, place, write).await?))
     }
 
     async fn page(&self, query: &str) -> Result<Response, Refusal> {
-        let is_off = |value: &str| ["0", "false", "no", "off"].iter().any(|off| off.eq_ignore_ascii_case(value.trim()));
-        let idle = form_urlencoded::parse(query.as_bytes())
-            .any(|(name, value)| name.eq_ignore_ascii_case("idle") && !is_off(&value));
-        let place = place(&self.profiles)?;
-        let pieces = self.ask(Request::Recent).await?;
-        let merged = move || {
-            // A piece that is as large as the limits allow is alone, and a copy of it would be the agent's peak of memory.
-            if let [only] = &pieces[..] {
-                return only.clone();
-            }
-            let mut profile = Profile::default();
-            pieces.iter().for_each(|piece| profile.merge(piece));
-            Arc::new(profile)
-        };
-        Ok(response(
-            "text/html; charset=utf-8",
-            render(Format::Html, View { idle, ..View::default() }, place, merged).await?,
-        ))
+        let query = PageQuery::of_page(query);
+        self.of_past(HTML, move |past, recent, body| past.data(&query, recent)?.write(body).map_err(failure)).await
+    }
+
+    async fn page_data(&self, query: &str) -> Result<Response, Refusal> {
+        let query = PageQuery::parse(query, LONGEST_WINDOW, now_ns()).map_err(bad_request)?;
+        self.of_past(JSON, move |past, recent, body| {
+            serde_json::to_writer(body, &past.data(&query, recent)?).map_err(failure)
+        })
+        .await
+    }
+
+    async fn page_chart(&self, query: &str) -> Result<Response, Refusal> {
+        let window = PageQuery::parse(query, LONGEST_CHART, now_ns()).map_err(bad_request)?.window;
+        let window = window.ok_or_else(|| bad_request("give since, such as since=15m".into()))?;
+        self.of_past(JSON, move |past, recent, body| {
+            serde_json::to_writer(body, &past.chart(window, recent)?).map_err(failure)
+        })
+        .await
+    }
+
+    /// The answer that `write` makes of the files and of what is still in memory.
+    async fn of_past(
+        &self,
+        content_type: &'static str,
+        write: impl FnOnce(&Past, &Snapshot, &mut Vec<u8>) -> Result<(), Refusal> + Send + 'static,
+    ) -> Result<Response, Refusal> {
+        let place = place(&self.pages)?;
+        let (past, recent) = (self.past.clone(), self.ask(Request::Recent).await?);
+        let write = move |body: &mut Vec<u8>| usage::for_reader(|| write(&past, &recent, body));
+        Ok(response(content_type, render(&self.page_turn, place, write).await?))
     }
 }
 
@@ -311,13 +330,6 @@ mod tests {
             prop_assert_eq!(carries(&format!("bearer  {guess}"), &token), guess == token);
             let basic = BASE64_STANDARD.encode(format!("anyone:{guess}"));
             prop_assert_eq!(carries(&format!("Basic {basic}"), &token), guess == token);
-        }
-
-        #[test]
-        fn seconds_are_taken_within_their_limits(seconds in -5..400i64) {
-            let parsed = parse_query(&format!("seconds={seconds}&cgroup=%2Fa%20b"));
-            let expected = (Duration::from_secs(seconds.unsigned_abs()), Some("/a b".into()));
-            prop_assert_eq!(parsed.ok(), (1..=300).contains(&seconds).then_some(expected));
         }
     }
 }

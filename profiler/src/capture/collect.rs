@@ -65,7 +65,7 @@ impl Capture {
             self.await_stacks(swept, if is_patient { sweep::PATIENTLY } else { Duration::ZERO });
         }
         let wants_drain = self.receive_all_of(&drained);
-        self.enter(&drained, &deltas, swept.as_ref());
+        self.enter(&drained, &deltas, swept.as_ref(), now);
         self.note_losses(last);
 
         self.clock.drains_since_sweep += 1;
@@ -127,12 +127,22 @@ impl Capture {
         wants_drain
     }
 
-    pub(super) fn entry<'a>(&'a mut self, scales: &'a [f64]) -> Drain<'a> {
+    /// The way into the interval for what has been measured up to `now`.
+    pub(super) fn entry<'a>(&'a mut self, scales: &'a [f64], now: Instant) -> Drain<'a> {
+        self.interval.limit_slices(self.clock.interval_until(now));
+        let slices = self.clock.slices(self.plan.slice_ns(), self.interval.profile.timeline.slice_ns, now);
         let patterns = if let Target::Matching(patterns) = &self.plan.target { Some(patterns) } else { None };
-        Drain { interval: &mut self.interval, layout: &self.layout, catalog: &mut self.catalog, patterns, scales }
+        Drain {
+            interval: &mut self.interval,
+            layout: &self.layout,
+            catalog: &mut self.catalog,
+            patterns,
+            scales,
+            slices,
+        }
     }
 
-    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta], swept: Option<&Swept>) {
+    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta], swept: Option<&Swept>, now: Instant) {
         let counters = &self.meter.counters.counters;
         let mut scales = Vec::new();
         for ((counter, delta), unscaled) in counters.iter().zip(deltas).zip(&mut self.unscaled_enabled_ns) {
@@ -146,9 +156,9 @@ impl Capture {
             });
         }
         let owners: Vec<_> = counters.iter().map(|counter| counter.info.cgroup.clone()).collect();
-        let mut entry = self.entry(&scales);
+        let mut entry = self.entry(&scales, now);
         drained.pages.iter().for_each(|page| entry.add_page(page));
-        drained.rows.iter().for_each(|row| entry.add_row(row, 0));
+        drained.rows.iter().for_each(|row| entry.add_row(row, 0, &entry.slices.of_row(row)));
         swept.into_iter().for_each(|swept| swept.enter(&mut entry));
         for (index, delta) in deltas.iter().enumerate() {
             entry.add_delta(index, delta, owners[index].as_deref().unwrap_or("/"));

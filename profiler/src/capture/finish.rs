@@ -1,9 +1,13 @@
 //! Closing an interval, with the notes that only the whole of it can give.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::clock::Stretch;
 use super::files::Until;
 use super::{Capture, RawInterval};
-use crate::profile::{Container, Status};
+use crate::profile::time::{Figure, Series, part};
+use crate::profile::{Cgroup, Container, Resource, Status};
 use crate::scope::{Target, process};
 use crate::units::amount;
 
@@ -22,10 +26,12 @@ impl Capture {
         if let Some(clock) = self.layout.plain_clock().filter(|_| self.plan.wall) {
             interval.divide_running_time(clock);
         }
+        let Stretch { span, step_ns } = self.clock.cut();
+        interval.close_slices(span, self.plan.slice_ns());
         let profile = &mut interval.profile;
-        let Stretch { start_ns, duration_ns, step_ns } = self.clock.cut();
-        (profile.start_ns, profile.duration_ns) = (start_ns, duration_ns);
         if step_ns != 0 {
+            self.publish_clock();
+            profile.shift(step_ns);
             let (way, step) = (if step_ns > 0 { "forward" } else { "back" }, amount(step_ns.unsigned_abs(), "ns"));
             profile.note(format!(
                 "the wall clock jumped {way} by {step}, as it was set or after a suspend; times follow it"
@@ -35,11 +41,7 @@ impl Capture {
         for (path, cgroup) in &mut profile.cgroups {
             cgroup.container = self.containers.of(path);
             for (span, resource) in self.layout.blaming() {
-                let waited = cgroup.histograms.get(&*span.source.key).map_or(0, |waits| waits.sum);
-                let behind_itself = waited.saturating_sub(cgroup.behind(resource).values().sum());
-                if behind_itself > 0 {
-                    *cgroup.behind_mut(resource).entry(path.clone()).or_default() += behind_itself;
-                }
+                blame_itself(path, cgroup, &span.source.key, resource);
             }
         }
         profile.name_neighbours(|path| self.containers.of(path));
@@ -87,7 +89,7 @@ impl Capture {
                 ));
                 if let Some(column) = profile.columns.iter().position(|column| column.key == *key) {
                     profile.columns.remove(column);
-                    rows.values_mut().for_each(|sums| _ = sums.values.remove(column));
+                    rows.values_mut().for_each(|sums| sums.remove_column(column));
                 }
             }
         }
@@ -95,4 +97,23 @@ impl Capture {
         notes.extend(gone.take(8).map(|cgroup| format!("the cgroup {} was removed during the capture", cgroup.path)));
         notes.into_iter().for_each(|note| profile.note(note));
     }
+}
+
+/// What a cgroup has waited for `resource` behind no other, it has waited behind its own tasks. The waits are those of `source`.
+fn blame_itself(path: &Arc<str>, cgroup: &mut Cgroup, source: &str, resource: Resource) {
+    let waited = cgroup.histograms.get(source).map_or(0, |waits| waits.sum);
+    let rest = waited.saturating_sub(cgroup.behind(resource).values().sum());
+    if rest == 0 {
+        return;
+    }
+    *cgroup.behind_mut(resource).entry(path.clone()).or_default() += rest;
+    let Some(waits) = cgroup.histogram_series(source) else { return };
+    let mut rest = BTreeMap::from_iter(waits.of(part::SUM));
+    let others =
+        cgroup.by_slice.iter().filter(|(figure, _)| matches!(figure, Figure::Behind(own, _) if *own == resource));
+    for (slice, ns) in others.flat_map(|(_, series)| series.of(part::SUM)) {
+        rest.entry(slice).and_modify(|rest| *rest = rest.saturating_sub(ns));
+    }
+    let own: &mut Series = cgroup.by_slice.entry(Figure::Behind(resource, path.clone())).or_default();
+    rest.into_iter().for_each(|(slice, ns)| own.add(slice, part::SUM, ns));
 }

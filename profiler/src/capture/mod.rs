@@ -14,7 +14,6 @@ mod memory;
 mod meter;
 mod opener;
 mod plan;
-mod proportion;
 mod scopes;
 mod settings;
 mod sleepers;

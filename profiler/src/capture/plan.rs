@@ -41,6 +41,8 @@ pub struct Plan {
     pub timed: bool,
     /// Whoever reads figures calls [`super::Capture::freshen`] first, so other drains can be rarer.
     pub on_demand: bool,
+    /// The length of a slice of time, if values are kept by slice.
+    pub slice: Option<Duration>,
     pub tuning: Tuning,
 }
 
@@ -65,6 +67,7 @@ impl Plan {
             attribute: None,
             timed: false,
             on_demand: false,
+            slice: None,
             tuning,
         }
     }
@@ -73,6 +76,11 @@ impl Plan {
     pub fn command_files(&self) -> Vec<PathBuf> {
         let Target::Command(program) = &self.target else { return Vec::new() };
         [program].into_iter().chain(&self.named_files).cloned().collect()
+    }
+
+    /// 0 if there are no slices.
+    pub fn slice_ns(&self) -> u64 {
+        self.slice.map_or(0, |slice| slice.as_nanos() as u64)
     }
 
     pub fn samples_memory(&self) -> bool {

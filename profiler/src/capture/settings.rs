@@ -53,6 +53,7 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
     let span_stacks = layout.spans_take_stacks();
     let config = Config {
         seed: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0),
+        slice_ns: plan.slice_ns(),
         thresholds,
         filter: scopes.filter,
         whole_host: scopes.whole_host.into(),

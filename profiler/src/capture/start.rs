@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use profiler_common::config::filter;
-use profiler_common::tables::Cpu;
+use profiler_common::tables::{Control, Cpu};
 
 use super::catalog::Catalog;
 use super::files::Job;
@@ -105,16 +105,26 @@ impl Capture {
             capture.list_threads(false)?;
         }
         crate::heap::trim();
-        capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
+        capture.restart_clock();
         capture.begin_memory()?;
         capture.meter.enable()?;
         capture.kernel.set_running(true);
         if capture.kernel.wants("sweep") {
-            capture.clock = Clock::start(&capture.plan, &capture.kernel.config);
+            capture.restart_clock();
             capture.open_waits()?;
         }
         log::info!("capturing after {:.1?}", began.elapsed());
         Ok(capture)
+    }
+
+    fn restart_clock(&mut self) {
+        self.clock = Clock::start(&self.plan, &self.kernel.config);
+        self.publish_clock();
+    }
+
+    /// Has the kernel side's slices begin on the wall clock's round times.
+    pub(super) fn publish_clock(&self) {
+        word!(self.kernel.control, 0, Control, clock_offset_ns).store(self.clock.offset_ns, SeqCst);
     }
 
     /// Gets all ready, and counts nothing yet.

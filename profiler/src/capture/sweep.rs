@@ -11,7 +11,7 @@ use profiler_common::tables::{Row, RowKey, Sums, kind};
 use profiler_common::threads::{Report, part, state, sweep};
 
 use super::files::Until;
-use super::interval::Drain;
+use super::interval::{Drain, Spread};
 use super::sleepers::{Answer, Wanted};
 use super::{Capture, RawInterval};
 use crate::scope::cpus;
@@ -82,7 +82,7 @@ impl Capture {
     pub(super) fn count_open_waits(&mut self, most: Duration) -> Result<()> {
         let mut swept = self.sweep(sweep::COUNT)?;
         self.await_stacks(&mut swept, most);
-        swept.enter(&mut self.entry(&[]));
+        swept.enter(&mut self.entry(&[], Instant::now()));
         Ok(())
     }
 
@@ -158,11 +158,11 @@ impl Capture {
             let note = "some threads lack their stacks: they never kept still, or their memory was not read in time";
             self.interval.profile.note(note.into());
         }
-        let mut entry = self.entry(&[]);
+        let mut entry = self.entry(&[], Instant::now());
         for (tid, report) in threads {
             let key = RowKey { source: report.state as u8, kind: kind::STACK, ..report.key };
             let sums = Sums { samples: 1, weight: report.state_ns, ..Sums::default() };
-            entry.add_row(&Row { key, sums, ..Row::default() }, tid as u32);
+            entry.add_row(&Row { key, sums, ..Row::default() }, tid as u32, &Spread::default());
         }
         Ok(self.take_interval())
     }
@@ -187,10 +187,12 @@ impl Swept {
                 (key.user, key.kernel, key.kind) = (0, 0, kind::PENDING);
             }
             key.page = if part.age_ns == 0 { 0 } else { u16::from(bucket::page(part.age_ns)) + 1 };
+            let spread =
+                if part.kind == part::OPEN { entry.slices.last(part.ns) } else { entry.slices.since_last_drain() };
             for source in (0..u64::BITS as u8).filter(|source| part.sources >> source & 1 != 0) {
                 entry.add_open_wait(key.cgroup, source, part.age_ns);
                 let sums = Sums { weight: part.ns, ..Sums::default() };
-                entry.add_row(&Row { key: RowKey { source, ..key }, sums, ..Row::default() }, 0);
+                entry.add_row(&Row { key: RowKey { source, ..key }, sums, ..Row::default() }, 0, &spread);
             }
         }
     }

@@ -53,7 +53,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let outputs = Outputs::open(&args.output, args.format, ENDINGS, |_| AnnotationFormat::Table)?;
-    let mut whole = args.input.read(Detail::Line)?;
+    let mut whole = args.input.read(Detail::Line, None)?;
     let (function, frames) = whole.find_function(&args.function, args.frames)?;
     let profile = whole.showing(frames);
     let view =

@@ -7,7 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use super::outputs::Outputs;
-use super::saved;
+use super::saved::{self, WindowArgs};
+use crate::clock_time;
+use crate::history::Files;
 use crate::profile::diff::{Diff, Per, Question, Subject, new_failure};
 use crate::views::View;
 use crate::views::diff::{DiffFormat, failed_command, gate, render};
@@ -20,6 +22,8 @@ const ENDINGS: &[(&str, DiffFormat)] = &[
     (".json", DiffFormat::Json),
     (".svg", DiffFormat::Svg),
     (".folded", DiffFormat::Folded),
+    (".html", DiffFormat::Html),
+    (".htm", DiffFormat::Html),
     (".txt", DiffFormat::Table),
 ];
 
@@ -35,19 +39,19 @@ pub struct Args {
     /// The profile from before: a saved profile, another tool's pprof or folded file, or a directory of them
     base: PathBuf,
 
-    /// The profile from after. --since and --until choose among its files
+    /// The profile from after. --since and --until choose its window
     new: PathBuf,
 
-    /// From BASE, only files whose capture began at or after TIME, which is written as for --since
-    #[arg(long, value_name = "TIME", value_parser = saved::time_from_now, allow_hyphen_values = true)]
+    /// From BASE, only slices that begin at or after TIME, which is written as for --since
+    #[arg(long, value_name = "TIME", value_parser = clock_time::parse, allow_hyphen_values = true)]
     base_since: Option<u64>,
 
-    /// From BASE, only files whose capture began before TIME
-    #[arg(long, value_name = "TIME", value_parser = saved::time_from_now, allow_hyphen_values = true)]
+    /// From BASE, only slices that begin before TIME
+    #[arg(long, value_name = "TIME", value_parser = clock_time::parse, allow_hyphen_values = true)]
     base_until: Option<u64>,
 
     #[command(flatten)]
-    window: saved::Window,
+    window: WindowArgs,
 
     /// The event or source to compare, or `samples` [default: the first in BASE]
     #[arg(long, value_name = "NAME")]
@@ -86,7 +90,7 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "ROWS")]
     limit: Option<usize>,
 
-    /// Write to FILE, in the format of its ending: .md, .json, .svg, .folded or .txt. Repeat for several; `-` is stdout
+    /// Write to FILE, in the format of its ending: .md, .json, .svg, .html, .folded or .txt. Repeat for several; `-` is stdout
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: Vec<PathBuf>,
 
@@ -117,21 +121,22 @@ fn work(text: &str) -> Result<[f64; 2], &'static str> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let unfit = |path: &&PathBuf| path.extension().is_some_and(|end| ["html", "gz", "pprof"].iter().any(|e| end == *e));
+    let unfit = |path: &&PathBuf| path.extension().is_some_and(|end| ["gz", "pprof"].iter().any(|e| end == *e));
     if let Some(path) = args.output.iter().find(unfit).filter(|_| args.format.is_none()) {
-        let message = format!("diff cannot write {}; end it in .md, .json, .svg, .folded or .txt", path.display());
+        let message =
+            format!("diff cannot write {}; end it in .md, .json, .svg, .html, .folded or .txt", path.display());
         return Err(super::Usage(message).into());
     }
     let outputs = Outputs::open(&args.output, args.format, ENDINGS, |_| DiffFormat::Table)?;
-    let read = |path: &PathBuf, window: &saved::Window| {
-        let mut profile = saved::read(std::slice::from_ref(path), window)?;
+    let read = |path: &PathBuf, window: &WindowArgs| {
+        let mut profile = Files::find(std::slice::from_ref(path), window.window()?)?.sum(None)?;
         if let Some(cgroup) = &args.cgroup {
             saved::narrow(&mut profile, cgroup).with_context(|| path.display().to_string())?;
         }
         anyhow::Ok(profile)
     };
     let (base, new) = (
-        read(&args.base, &saved::Window { since: args.base_since, until: args.base_until }).map_err(|error| {
+        read(&args.base, &WindowArgs { since: args.base_since, until: args.base_until }).map_err(|error| {
             if args.base_since.or(args.base_until).is_some() {
                 error.context("--base-since and --base-until")
             } else {

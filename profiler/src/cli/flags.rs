@@ -134,6 +134,20 @@ impl RateArgs {
     }
 }
 
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Stacks and limits")]
+pub struct SliceArgs {
+    /// Keep values by slices of time this long, at which --since and --until cut: 10ms to 1h, or `off`
+    #[arg(long, value_name = "TIME", value_parser = values::slice, default_value = "1s")]
+    slice: Duration,
+}
+
+impl SliceArgs {
+    pub fn length(&self) -> Option<Duration> {
+        Some(self.slice).filter(|slice| !slice.is_zero())
+    }
+}
+
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Stacks and limits")]
 pub struct TuningArgs {

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{saved, values};
+use crate::history::Files;
 use crate::naming::{Detail, name_later};
+use crate::profile::time::{Chart, Resolution};
 use crate::profile::{Measure, Profile, Selection};
 use crate::text::printable;
 use crate::units::{Quantity, amount, share};
@@ -52,18 +54,38 @@ pub struct InputArgs {
     pub debug_dir: Vec<PathBuf>,
 
     #[command(flatten)]
-    window: saved::Window,
+    window: saved::WindowArgs,
 }
 
 impl InputArgs {
-    /// The sum of the files, narrowed. Frames that lack `detail` are looked up in the debug directories.
-    pub fn read(&self, detail: Detail) -> Result<Profile> {
+    /// The chart of the files, if they are so many that it is worth doing without their stacks, and no flag needs those.
+    pub fn chart_alone(&self, most_slices: usize) -> Result<Option<Chart>> {
+        /// An hour of the agent's intervals.
+        const MOST_READ_WHOLE: usize = 240;
+        let by_text = [&self.focus, &self.ignore, &self.comm].iter().any(|flag| flag.is_some());
+        if by_text || !self.pid.is_empty() || self.min_weight.is_some() {
+            return Ok(None);
+        }
+        let files = Files::find(&self.files, self.window.window()?)?.narrowed();
+        if files.found.len() <= MOST_READ_WHOLE {
+            return Ok(None);
+        }
+        let mut chart = files.chart(most_slices)?;
+        if let Some(wanted) = &self.cgroup {
+            chart.retain_cgroups(&saved::find(&chart.cgroups(), wanted)?);
+        }
+        Ok(Some(chart))
+    }
+
+    /// The sum of the files, narrowed. Frames that lack `detail` are looked up in the debug directories. It has slices if
+    /// their `resolution` is given.
+    pub fn read(&self, detail: Detail, resolution: Option<Resolution>) -> Result<Profile> {
         let (focus, ignore, comm) = (self.focus.clone(), self.ignore.clone(), self.comm.clone());
         let selection = Selection { focus, ignore, comm, pids: values::pids(&self.pid)? };
         for dir in &self.debug_dir {
             dir.read_dir().with_context(|| format!("cannot read --debug-dir {}", dir.display()))?;
         }
-        let mut profile = saved::read(&self.files, &self.window)?;
+        let mut profile = Files::find(&self.files, self.window.window()?)?.sum(resolution)?;
         if let Some(cgroup) = &self.cgroup {
             saved::narrow(&mut profile, cgroup)?;
         }
@@ -71,7 +93,14 @@ impl InputArgs {
             name_later(&mut profile, &self.debug_dir, detail);
         }
         let usage = |error: anyhow::Error| Usage(error.to_string());
-        let measure = View { value: self.value.clone(), ..View::default() }.measure(&profile).map_err(usage)?;
+        // A latency source without stacks has a history, but no column.
+        let has_history = |key: &&String| {
+            resolution.is_some() && profile.cgroups.values().any(|it| it.histograms.contains_key(key.trim()))
+        };
+        let is_only_history =
+            self.value.as_ref().filter(has_history).is_some_and(|key| profile.measure(Some(key)).is_none());
+        let view = View { value: self.value.clone().filter(|_| !is_only_history), ..View::default() };
+        let measure = view.measure(&profile).map_err(usage)?;
         if let Some(least) = self.min_weight {
             keep_heavy(&mut profile, measure, least)?;
         }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::flags::{RateArgs, TargetArgs, TuningArgs};
+use super::flags::{RateArgs, SliceArgs, TargetArgs, TuningArgs};
 use super::record::DEFAULT_FILE;
 use super::session::{self, RunArgs};
 use super::values;
@@ -44,6 +44,9 @@ pub struct Args {
     rate: RateArgs,
 
     #[command(flatten)]
+    slice: SliceArgs,
+
+    #[command(flatten)]
     tuning: TuningArgs,
 }
 
@@ -71,6 +74,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         rate: args.rate.rate(),
         span_stacks: args.stacks || args.min_weight.is_some(),
         min_weight: args.min_weight,
+        slice: args.slice.length(),
         ..args.target.plan(Vec::new(), false, &args.run.command, None, &args.tuning)?
     };
     if args.run.dry_run {

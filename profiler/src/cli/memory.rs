@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::flags::{TargetArgs, TuningArgs};
+use super::flags::{SliceArgs, TargetArgs, TuningArgs};
 use super::record::DEFAULT_FILE;
 use super::session::{self, RunArgs};
 use crate::capture::Plan;
@@ -36,6 +36,9 @@ pub struct Args {
     run: RunArgs,
 
     #[command(flatten)]
+    slice: SliceArgs,
+
+    #[command(flatten)]
     tuning: TuningArgs,
 }
 
@@ -60,8 +63,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Usage("--allocations would slow every process of the host; choose a target with --container, -G or -p".into())
     );
     let sources = [&RESIDENT].into_iter().chain(args.allocations.then_some(&ALLOCATIONS));
-    let plan =
-        Plan { latency: sources.map(Source::implied).collect(), named_files: named_files(&args.run.command), ..plan };
+    let plan = Plan {
+        latency: sources.map(Source::implied).collect(),
+        named_files: named_files(&args.run.command),
+        slice: args.slice.length(),
+        ..plan
+    };
     if args.run.dry_run {
         return session::dry_run(plan, &args.run);
     }

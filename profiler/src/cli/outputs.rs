@@ -111,6 +111,10 @@ impl<F: Copy + ValueEnum> Outputs<F> {
         self.0.is_empty()
     }
 
+    pub fn formats(&self) -> impl Iterator<Item = F> {
+        self.0.iter().map(|&(_, format)| format)
+    }
+
     pub fn uses_stdout(&self) -> bool {
         self.0.iter().any(|(to, _)| to.is_stdout())
     }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::flags::{EventArgs, RateArgs, TargetArgs, TuningArgs};
+use super::flags::{EventArgs, RateArgs, SliceArgs, TargetArgs, TuningArgs};
 use super::session::{self, RunArgs};
 use super::values;
 use crate::capture::{Plan, Weight};
@@ -63,6 +63,9 @@ pub struct Args {
     run: RunArgs,
 
     #[command(flatten)]
+    slice: SliceArgs,
+
+    #[command(flatten)]
     tuning: TuningArgs,
 }
 
@@ -79,6 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         weight: args.weight.map(|field| field.map_or(Weight::Hardware, |field| Weight::Field(field.trim().into()))),
         sample_stacks: true,
         attribute: args.events.attribute,
+        slice: args.slice.length(),
         ..args.target.plan(args.events.groups("cpu-clock")?, true, &args.run.command, None, &args.tuning)?
     };
     if args.run.dry_run {

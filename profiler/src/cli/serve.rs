@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ureq::http::Uri;
 
-use super::flags::{EventArgs, RateArgs, TargetArgs, TuningArgs};
+use super::flags::{EventArgs, RateArgs, SliceArgs, TargetArgs, TuningArgs};
 use super::{settings, values};
 use crate::agent::export::directory::Directory;
 use crate::agent::export::otlp::{self, Otlp};
@@ -28,8 +28,8 @@ const STACK_MEMORY: u64 = 48 << 20;
 
 /// Capture continuously, for Prometheus, Pyroscope, Parca or OpenTelemetry
 ///
-/// Takes the whole host unless given a target, and serves /metrics, /debug/pprof/profile, /healthz and, at /, a page of
-/// the last minute. Stacks get names only when a client or an export wants them, and an interval holds at most 100000
+/// Takes the whole host unless given a target, and serves /metrics, /debug/pprof/profile, /healthz and, at /, a live page
+/// that reaches back through --output-dir. Stacks get names only when a client or an export wants them, and an interval holds at most 100000
 /// unless --max-stacks says otherwise.
 #[derive(clap::Args)]
 #[command(after_help = "Each option is also a key of the --config file, and a variable such as PROFILER_MAX_OVERHEAD.
@@ -99,6 +99,9 @@ pub struct Args {
 
     #[command(flatten)]
     exports: ExportArgs,
+
+    #[command(flatten)]
+    slice: SliceArgs,
 
     #[command(flatten)]
     tuning: TuningArgs,
@@ -226,6 +229,7 @@ pub fn run() -> Result<ExitCode> {
         attribute: args.events.attribute,
         timed: true,
         on_demand: true,
+        slice: args.slice.length(),
         ..args.target.plan(args.events.groups("cpu-clock")?, false, &[], Some(Target::Host), &args.tuning)?
     };
     let settings = Settings {
@@ -233,6 +237,7 @@ pub fn run() -> Result<ExitCode> {
         listen: args.listen,
         token: args.token_file.as_deref().map(token).transpose()?,
         interval: args.interval,
+        output_dir: args.exports.output_dir.clone(),
         max_overhead: args.max_overhead,
         max_series: args.max_series as usize,
         series_grace: args.series_grace,

@@ -25,6 +25,16 @@ pub fn milliseconds(text: &str) -> Result<Duration, String> {
     time(text, Duration::from_millis(1))
 }
 
+/// The length of a slice, in whole milliseconds, or 0 for none.
+pub fn slice(text: &str) -> Result<Duration, &'static str> {
+    if ["off", "none", "0", "0s"].contains(&&*text.trim().to_lowercase()) {
+        return Ok(Duration::ZERO);
+    }
+    let rounded = duration(text).map(|time| Duration::from_millis((time.as_secs_f64() * 1000.0).round() as u64));
+    let range = Duration::from_millis(10)..=Duration::from_hours(1);
+    rounded.ok().filter(|time| range.contains(time)).ok_or("expected a time from 10ms to 1h, or `off`")
+}
+
 /// A number that is bare or in one of `units`.
 fn quantity(text: &str, units: &[&str], example: &str) -> Result<u64, String> {
     let Quantity { value, unit } = text.parse()?;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use profiler_common::bucket;
 use serde::{Serialize, Serializer};
 
+use crate::profile::time::{Chart, Span};
 use crate::profile::{Cgroup, Container, Functions, Histogram, Memory, OomKill, OpenWaits, Profile, Stack, Sums};
 
 const VERSION: u32 = 1;
@@ -120,6 +121,7 @@ fn cgroup_row<'a>((path, cgroup): (&'a Arc<str>, &'a Cgroup)) -> CgroupRow<'a> {
         processes,
         memory,
         oom_kills,
+        by_slice: _,
     } = cgroup;
     let histograms =
         histograms.iter().map(|(key, histogram)| (&**key, HistogramRow::new(histogram, open.get(key)))).collect();
@@ -137,11 +139,34 @@ fn cgroup_row<'a>((path, cgroup): (&'a Arc<str>, &'a Cgroup)) -> CgroupRow<'a> {
     }
 }
 
+#[derive(Serialize)]
+struct SliceRow<'a> {
+    #[serde(flatten)]
+    span: Span,
+    /// The part of that time which was recorded.
+    duration_ns: u64,
+    values: BTreeMap<&'a str, u64>,
+}
+
+fn slice_rows(chart: &Chart) -> Vec<SliceRow<'_>> {
+    let totals =
+        Vec::from_iter(chart.values.iter().enumerate().map(|(index, value)| (&*value.key, chart.totals(index))));
+    let row = |(index, ((_, span), duration_ns))| SliceRow {
+        span,
+        duration_ns,
+        values: totals.iter().map(|(key, totals): &(_, Vec<_>)| (*key, totals[index])).collect(),
+    };
+    let mut rows = Vec::from_iter(chart.timeline.slices().zip(chart.timeline.recorded_ns()).enumerate().map(row));
+    rows.sort_by_key(|row| row.span);
+    rows
+}
+
 /// Writes the document with one event, cgroup or stack on each line, so that it is small and yet can be searched.
-pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+pub fn write(profile: &Profile, by_time: bool, out: &mut dyn Write) -> Result<()> {
     write!(out, "{{\n  \"version\": {VERSION}")?;
     field(out, "start_ns", &profile.start_ns)?;
     field(out, "duration_ns", &profile.duration_ns)?;
+    field(out, "covered", &profile.covered())?;
     field(out, "target", &profile.target)?;
     list(out, "events", &profile.events)?;
     list(out, "notes", &profile.notes)?;
@@ -150,6 +175,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     list(out, "columns", &profile.columns)?;
     list(out, "cgroups", profile.cgroups.iter().map(cgroup_row))?;
     field(out, "neighbours", &profile.neighbours)?;
+    if by_time {
+        list(out, "slices", slice_rows(&Chart::of(profile)))?;
+    }
 
     let functions = Functions::of(profile);
     let key = |stack: &'_ Stack| {

@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use flate2::read::MultiGzDecoder;
 
+pub use super::pprof::Head;
 use super::{folded, pprof};
 use crate::profile::{Profile, add};
 use crate::units::{amount, grouped};
@@ -24,8 +25,9 @@ pub const MOST_DEPTH: usize = 16_384;
 /// Lines of folded stacks; samples, locations, functions and strings of pprof.
 pub const MOST_RECORDS: usize = 8_000_000;
 pub const MOST_COLUMNS: usize = 256;
-/// How much of a file to unpack to find its start time, which the profiler writes before the samples.
-const HEAD_BYTES: u64 = 16 << 10;
+pub const MOST_SLICES: usize = 65_536;
+/// How much of a file is read at a time for its head. All that is read is also unpacked.
+const HEAD_BYTES: usize = 1 << 10;
 
 /// The cgroup of stacks from a tool that records none.
 pub const NO_CGROUP: &str = "[unknown]";
@@ -37,11 +39,10 @@ pub fn read(path: &Path) -> Result<Profile> {
     bytes(path).and_then(|bytes| parse(&bytes)).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// When the capture at `path` began, if the first few bytes of the file say so.
-pub fn start_ns(path: &Path) -> Option<u64> {
-    let mut head = Vec::new();
-    MultiGzDecoder::new(File::open(path).ok()?).take(HEAD_BYTES).read_to_end(&mut head).ok()?;
-    pprof::start_ns(&head)
+/// What the first bytes of the file at `path` say. That is nothing unless this profiler has saved it.
+pub fn head(path: &Path, wants_chart: bool) -> Head {
+    let unpacked = |file| flate2::bufread::GzDecoder::new(io::BufReader::with_capacity(HEAD_BYTES, file));
+    File::open(path).ok().and_then(|file| Head::read(unpacked(file), wants_chart).ok()).unwrap_or_default()
 }
 
 fn bytes(path: &Path) -> Result<Vec<u8>> {

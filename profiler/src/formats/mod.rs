@@ -50,10 +50,16 @@ pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Writ
     if view.by == By::Line && !matches!(format, Format::Json | Format::Pprof) {
         profile.to_mut().split_by_line();
     }
+    if view.by == By::Time && format != Format::Pprof {
+        table::by_time::prepare(profile.to_mut(), view)?;
+    }
+    if format == Format::Html && page::has_too_many_slices(&profile) {
+        profile.to_mut().coarsen_to(page::RESOLUTION);
+    }
     let profile = &*profile;
     match format {
         Format::Table => table::write(profile, view, out),
-        Format::Json => json::write(profile, out),
+        Format::Json => json::write(profile, view.by == By::Time, out),
         Format::Folded => folded::write(profile, view, out),
         Format::Pprof => pprof::write(profile, out),
         Format::Html => page::write(profile, view, out),

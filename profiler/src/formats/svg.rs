@@ -20,7 +20,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> 
     let stacks = folded::stacks(profile, view.by, measure)?.into_iter().map(|(stack, value)| (stack, None, value));
     let heading = Heading {
         title: format!("{}{}", measure.key(profile), table::over(profile)),
-        subtitle: table::trust(profile),
+        subtitle: Vec::from_iter([table::trust(profile)].into_iter().chain(table::covers(&profile.covered())))
+            .join(". "),
         unit: if measure.unit(profile) == "count" { measure.key(profile) } else { measure.unit(profile) },
         why_empty: profile.why_empty().unwrap_or("no stack has this value; `latency` records stacks with --stacks"),
     };

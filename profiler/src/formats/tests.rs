@@ -6,7 +6,9 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use proptest::prelude::*;
 
 use super::*;
-use crate::profile::{Stack, testing::arbitrary};
+use crate::profile::Stack;
+use crate::profile::testing::{arbitrary, in_time};
+use crate::profile::time::{Chart, Span, Window};
 
 fn bytes(profile: &Profile, format: Format) -> Vec<u8> {
     let mut out = Vec::new();
@@ -57,14 +59,15 @@ fn long_names_cannot_spell_out_to_any_size() {
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let raw = [unpacked(&Profile::default()), vec![0xc0, 0x3e, 2]].concat();
-    assert!(refusal(&raw).contains("format version 2"));
+    let raw = [unpacked(&Profile::default()), vec![0xc0, 0x3e, 3]].concat();
+    assert!(refusal(&raw).contains("format version 3"));
 }
 
 #[test]
 fn the_time_is_in_the_head_of_a_file() {
     let raw = unpacked(&Profile { start_ns: 77, ..Profile::with_events(&["cycles"]) });
-    assert_eq!(pprof::start_ns(&raw[..64]), Some(77));
+    let timeline = load::Head::read(&raw[..80], false).unwrap().timeline;
+    assert_eq!(Vec::from_iter(timeline.slices()), [(77, Span::new(77, 2_000_000_000))]);
 }
 
 proptest! {
@@ -75,6 +78,19 @@ proptest! {
         let read = load::parse(&bytes(&profile, Format::Pprof)).unwrap();
         prop_assert_eq!(text(&read, Format::Json), text(&profile, Format::Json));
         prop_assert_eq!(read.frames, profile.frames);
+    }
+
+    #[test]
+    fn the_saved_file_keeps_all_time_and_begins_with_its_chart((profile, _) in in_time()) {
+        let raw = unpacked(&profile);
+        let read = load::parse(&raw).unwrap();
+        prop_assert_eq!((&read.timeline, &read.cgroups), (&profile.timeline, &profile.cgroups));
+        for (start_ns, _) in profile.timeline.slices() {
+            let [mut ours, mut theirs] = [profile.clone(), read.clone()];
+            [&mut ours, &mut theirs].into_iter().for_each(|it| it.cut(Window { since: Some(start_ns), until: None }));
+            prop_assert_eq!(text(&ours, Format::Json), text(&theirs, Format::Json));
+        }
+        prop_assert_eq!(load::Head::read(&*raw, true).unwrap().chart, Some(Chart::of(&profile)));
     }
 
     #[test]
@@ -117,10 +133,15 @@ proptest! {
     }
 
     #[test]
-    fn what_survives_damage_can_be_shown(profile in arbitrary(), changes: [(prop::sample::Index, u8); 2]) {
+    fn what_survives_damage_can_be_shown((profile, _) in in_time(), changes: [(prop::sample::Index, u8); 2]) {
         let mut raw = unpacked(&profile);
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut raw) = byte);
-        if let Ok(read) = load::parse(&raw) {
+        if let Some(chart) = load::Head::read(&*raw, true).ok().and_then(|head| head.chart) {
+            Chart::default().merge(chart);
+        }
+        if let Ok(mut read) = load::parse(&raw) {
+            read.cut(Window { since: Some(profile.start_ns + 1), until: None });
+            let _ = render(&read, Format::Table, &View { by: By::Time, ..View::default() }, &mut Vec::new());
             for &format in Format::value_variants() {
                 let result = render(&read, format, &View::default(), &mut Vec::new());
                 prop_assert!(result.is_ok() || format == Format::Svg, "{format:?}");

@@ -49,6 +49,7 @@ impl Load for Piece {
             let buckets: usize = cgroup.histograms.values().map(|histogram| histogram.buckets.len()).sum();
             BYTES_PER_CGROUP
                 + path.len()
+                + cgroup.by_slice.values().map(|series| size_of_val(series.cells())).sum::<usize>()
                 + BYTES_PER_MAP_ENTRY * (buckets + cgroup.waited_behind.len() + cgroup.block_waited_behind.len())
         };
         let of_cgroups: usize = figures.cgroups.iter().map(of_cgroup).sum();
@@ -74,7 +75,7 @@ impl Load for Piece {
                 [marker].into_iter().chain(key.state).map(|name| profile.intern(Frame::marker(name))).collect();
             let row =
                 Stack { cgroup: key.cgroup, pid: 0, tid: 0, comm: no_name.clone(), frames, weight_page: key.page };
-            profile.sums_mut(row).add(&sums);
+            profile.sums_mut(row).merge(&sums);
         }
         let lost = lost.min(profile.samples.kept);
         if lost > 0 {
@@ -82,6 +83,7 @@ impl Load for Piece {
             *profile.samples.dropped.entry(QUEUE_FULL.into()).or_default() += lost;
             profile.note("naming fell behind, so stacks were dropped and their values kept; see --stack-memory".into());
         }
+        profile.trace_levels();
         (Self::Named(Arc::new(profile)), lost)
     }
 }

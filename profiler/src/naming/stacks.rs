@@ -161,9 +161,9 @@ pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
             frames: frames[..].into(),
             weight_page: key.page,
         });
-        total.samples += sums.samples;
-        total.values.iter_mut().zip(sums.values).for_each(|(total, value)| *total = total.saturating_add(value));
+        total.merge(&sums);
     }
+    profile.trace_levels();
     symbolizer.take_notes().into_iter().for_each(|note| profile.note(note));
     profile
 }

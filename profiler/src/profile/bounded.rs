@@ -1,13 +1,14 @@
 //! Adding up consecutive profiles within a limit on memory.
 
+use super::time::{Cell, MOST_SLICES, Resolution};
 use super::{Frame, FrameId, Levels, Profile, Samples, Stack, add};
 
 /// What a row and a frame take besides their values and frame ids, on average.
-const BYTES_PER_ROW: usize = 192;
+const BYTES_PER_ROW: usize = 256;
 const BYTES_PER_FRAME: usize = 192;
 
 /// A sum that goes on counting when it has no room for more stacks.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct BoundedSum {
     profile: Profile,
     levels: Levels,
@@ -24,12 +25,12 @@ impl BoundedSum {
         // was set between them.
         let start_ns = if profile.start_ns == 0 { next.start_ns } else { profile.start_ns };
         let duration_ns = profile.duration_ns.saturating_add(next.duration_ns);
-        let columns = profile.merge_figures(next);
+        let places = profile.merge_figures(next);
         (profile.start_ns, profile.duration_ns) = (start_ns, duration_ns);
         levels.add_next(next);
 
         let mut ids: Vec<Option<FrameId>> = vec![None; next.frames.len()];
-        for (stack, sums) in next.stacks.iter().filter(|(_, sums)| sums.has_any_of(&columns)) {
+        for (stack, sums) in next.stacks.iter().filter(|(_, sums)| sums.has_any_of(&places.columns)) {
             // A row that is only a marker, such as `[unsampled]`, is always kept: moving it to `[table full]` would
             // save nothing.
             let has_room = *bytes < most_bytes || stack.pid == 0 && stack.frames.len() == 1;
@@ -49,10 +50,11 @@ impl BoundedSum {
                 Stack { pid: 0, comm: "".into(), frames, ..stack.clone() }
             });
             let row_bytes = BYTES_PER_ROW + size_of_val(&*own.frames) + 8 * profile.columns.len();
-            profile.add_sums(own, sums, &columns);
+            profile.add_sums(own, sums, &places);
             *bytes += (profile.stacks.len() - rows_before) * row_bytes
                 + (profile.frames.len() - frames_before) * BYTES_PER_FRAME;
         }
+        profile.coarsen_to(Resolution { most_slices: MOST_SLICES, most_cells: most_bytes / 2 / size_of::<Cell>() });
         if *bytes >= most_bytes {
             // Only a process that has a row needs its name.
             let pids: foldhash::HashSet<u32> = profile.stacks.keys().map(|stack| stack.pid).collect();
@@ -60,6 +62,21 @@ impl BoundedSum {
                 cgroup.processes.retain(|pid, _| pids.contains(pid) || next.process_memory(path, *pid).is_some());
             }
         }
+    }
+
+    /// If the wall clock was set before `next`, moves the sum so far to the new clock. All its slices then follow its start, by
+    /// which its file is found.
+    pub fn follow_clock(&mut self, next: &Profile) {
+        /// A smaller step may be the moment in which one capture took over from another.
+        const LEAST_STEP_NS: u64 = 1_000_000_000;
+        let Some(last) = self.profile.covered().pop() else { return };
+        if next.start_ns.abs_diff(last.end_ns) > LEAST_STEP_NS {
+            self.profile.shift(next.start_ns.wrapping_sub(last.end_ns) as i64);
+        }
+    }
+
+    pub fn duration_ns(&self) -> u64 {
+        self.profile.duration_ns
     }
 
     pub fn finish(mut self) -> Profile {
@@ -73,7 +90,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::profile::testing::arbitrary;
+    use crate::profile::testing::{SECOND, START_NS, arbitrary};
+    use crate::profile::time::Span;
     use crate::profile::{OpenWaits, Sums, sum};
 
     #[test]
@@ -86,6 +104,21 @@ mod tests {
             bounded.add(&next, 1000);
         }
         assert_eq!(bounded.finish().cgroups["/a"].open["offcpu"], OpenWaits { count: 3, oldest_ns: 7 });
+    }
+
+    #[test]
+    fn an_interval_stays_in_one_piece_when_the_clock_is_set_within_it() {
+        for later_ns in [START_NS + 3600 * SECOND, START_NS - 3600 * SECOND] {
+            let mut bounded = BoundedSum::default();
+            for start_ns in [START_NS, later_ns] {
+                let mut next = Profile { start_ns, duration_ns: SECOND, ..Profile::default() };
+                next.ensure_slices();
+                bounded.follow_clock(&next);
+                bounded.add(&next, 1000);
+            }
+            let (sum, start_ns) = (bounded.finish(), later_ns - SECOND);
+            assert_eq!((sum.start_ns, sum.covered()), (start_ns, vec![Span::new(start_ns, 2 * SECOND)]));
+        }
     }
 
     proptest! {

@@ -82,7 +82,7 @@ impl<'a> Functions<'a> {
 
     /// The sums of each function, by number.
     pub fn sums(&self) -> Vec<FunctionSums> {
-        let zero = Sums { samples: 0, values: vec![0; self.profile.columns.len()] };
+        let zero = Sums::new(0, vec![0; self.profile.columns.len()]);
         let mut all = vec![FunctionSums { own: zero.clone(), total: zero }; self.names.len()];
         let mut last_row = vec![usize::MAX; self.names.len()];
         for (row, (stack, sums)) in self.profile.stacks.iter().enumerate() {

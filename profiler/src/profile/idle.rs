@@ -97,7 +97,7 @@ impl Profile {
         let mut ids = vec![None; self.frames.len()];
         let mut keep = |shown: &mut Self, stack: &Stack, sums: &Sums| {
             let frames = shown.copy_frames(self, stack.frames.iter(), &mut ids);
-            shown.sums_mut(Stack { frames, ..stack.clone() }).add(sums);
+            shown.sums_mut(Stack { frames, ..stack.clone() }).merge(sums);
         };
         for (stack, sums) in &self.stacks {
             let part = |folded: bool| {
@@ -109,11 +109,11 @@ impl Profile {
             }
             let has_rest = part(false).any(|value| value > 0);
             if has_rest {
-                keep(&mut shown, stack, &Sums { samples: sums.samples, values: part(false).collect() });
+                keep(&mut shown, stack, &sums.only(|column| !folds[column], true));
             }
-            let folded = Sums { samples: if has_rest { 0 } else { sums.samples }, values: part(true).collect() };
+            let folded = sums.only(|column| folds[column], !has_rest);
             totals.iter_mut().zip(&folded.values).for_each(|(total, &value)| add(total, value));
-            shown.sums_mut(Stack { frames: [idle].into(), ..stack.clone() }).add(&folded);
+            shown.sums_mut(Stack { frames: [idle].into(), ..stack.clone() }).merge(&folded);
         }
         let Some((total, column)) = totals.into_iter().zip(&self.columns).find(|&(total, _)| total > 0) else {
             return Cow::Borrowed(self);
@@ -141,7 +141,7 @@ mod tests {
             };
             let frames = stack.split(';').map(|name| profile.intern(frame(name))).collect();
             let stack = Stack { cgroup: "/".into(), pid: 1, tid: 0, comm: "app".into(), frames, weight_page: None };
-            profile.sums_mut(stack).add(&Sums { samples: 1, values: vec![10] });
+            profile.sums_mut(stack).add(&Sums::new(1, vec![10]));
         }
         profile
     }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::merge::Places;
 use super::{Cgroup, Column, Kind, Profile, Stack, Sums, add, sum};
 
 /// Waits that had not ended when a profile did.
@@ -22,7 +23,7 @@ impl OpenWaits {
 ///
 /// A profile's levels count unless it had ended when the last profile began. Of the peaks, the highest counts. What the last
 /// victim of the OOM killer held stays too, since that is what a reader of the sum would look for.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Levels {
     last_start_ns: u64,
     /// Each of these profiles has nothing but levels.
@@ -75,8 +76,8 @@ impl Levels {
         let killed = self.killed.filter(|killed| killed.last_kill_ns() > latest_kill);
         for levels in killed.into_iter().chain(self.current).chain(self.peak.map(|(_, peak)| peak)) {
             let own_index = |column: &Column| whole.columns.iter().position(|own| own.key == column.key);
-            let columns: Vec<_> = levels.columns.iter().map(own_index).collect();
-            whole.add_stacks(&levels, &columns);
+            let columns = levels.columns.iter().map(own_index).collect();
+            whole.add_stacks(&levels, &Places { columns, slices: Vec::new() });
             levels
                 .cgroups
                 .iter()
@@ -103,7 +104,7 @@ impl Profile {
             if indices.iter().any(|&index| sums.values[index] > 0) {
                 let frames = part.copy_frames(self, stack.frames.iter(), &mut ids);
                 let values = indices.iter().map(|&index| sums.values[index]).collect();
-                part.stacks.insert(Stack { frames, ..stack.clone() }, Sums { samples: 0, values });
+                part.stacks.insert(Stack { frames, ..stack.clone() }, Sums::new(0, values));
             }
         }
         part

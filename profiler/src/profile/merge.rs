@@ -3,15 +3,23 @@
 use std::collections::BTreeMap;
 
 use super::filter::is_within;
+use super::time::{Span, part};
 use super::{Cgroup, Column, Event, FrameId, Kind, Levels, Profile, Samples, Stack, Status, Sums, Target, add};
+
+/// Where the columns and the slices of another profile go, by their indices there.
+pub(super) struct Places {
+    /// `None` for those that are not wanted.
+    pub columns: Vec<Option<usize>>,
+    /// Empty if the sum has no slices.
+    pub slices: Vec<u32>,
+}
 
 impl Profile {
     /// Adds `other`, matching columns and events by key. Takes time in proportion to `other`, unless it brings a new
     /// column or there are levels.
     ///
-    /// The duration becomes the time that the two cover: an overlap counts once, and a gap does not count. A profile
-    /// records only its start and duration, not its gaps. So the result is exact when profiles are added in the order
-    /// of their starts and none overlap after a gap. The same holds for levels. [`time_covered`] and [`Levels`] need neither.
+    /// The duration becomes the time that the two cover: an overlap counts once, and a gap does not count. The sum has slices
+    /// only if both have. Its levels are right if profiles are added in the order of their starts; [`Levels`] takes any order.
     pub fn merge(&mut self, other: &Profile) {
         let mut levels = Levels::default();
         [&*self, other].into_iter().for_each(|profile| levels.add(profile));
@@ -21,21 +29,21 @@ impl Profile {
 
     /// Adds all of `other` but its levels.
     pub fn merge_sums(&mut self, other: &Profile) {
-        let columns = self.merge_figures(other);
-        self.add_stacks(other, &columns);
+        let places = self.merge_figures(other);
+        self.add_stacks(other, &places);
     }
 
-    /// Adds the stacks of `other`. `columns` has our index for each of its columns that is wanted.
-    pub(super) fn add_stacks(&mut self, other: &Profile, columns: &[Option<usize>]) {
+    pub(super) fn add_stacks(&mut self, other: &Profile, places: &Places) {
         let mut ids: Vec<Option<FrameId>> = vec![None; other.frames.len()];
-        for (stack, sums) in other.stacks.iter().filter(|(_, sums)| sums.has_any_of(columns)) {
+        for (stack, sums) in other.stacks.iter().filter(|(_, sums)| sums.has_any_of(&places.columns)) {
             let frames = self.copy_frames(other, stack.frames.iter(), &mut ids);
-            self.add_sums(Stack { frames, ..stack.clone() }, sums, columns);
+            self.add_sums(Stack { frames, ..stack.clone() }, sums, places);
         }
     }
 
-    /// Adds all of `other` but its stacks and its levels, and gives our index for each of its columns that is a sum.
-    pub(super) fn merge_figures(&mut self, other: &Profile) -> Vec<Option<usize>> {
+    /// Adds all of `other` but its stacks and its levels. The places are those of its columns that are sums.
+    pub(super) fn merge_figures(&mut self, other: &Profile) -> Places {
+        let slices = self.merge_slices(other);
         self.merge_time(other);
         self.target.merge(&other.target);
         for event in &other.events {
@@ -48,21 +56,66 @@ impl Profile {
         self.samples.merge(&other.samples);
         self.neighbours.extend(other.neighbours.clone());
         for (path, cgroup) in &other.cgroups {
-            self.cgroups.entry(path.clone()).or_default().merge_sums(cgroup);
+            let own = self.cgroups.entry(path.clone()).or_default();
+            own.merge_sums(cgroup);
+            for (figure, series) in cgroup.by_slice.iter().filter(|_| !slices.is_empty()) {
+                own.by_slice
+                    .entry(figure.clone())
+                    .or_default()
+                    .merge(series, |it| Some((slices[it.slice as usize], it.part)));
+            }
         }
-        other
-            .columns
-            .iter()
-            .map(|column| Some(self.merge_column(column)).filter(|_| column.kind == Kind::Sum))
-            .collect()
+        let place = |column: &Column| Some(self.merge_column(column)).filter(|_| column.kind == Kind::Sum);
+        Places { columns: other.columns.iter().map(place).collect(), slices }
     }
 
-    /// Adds `sums`, whose values are of these `columns`, to the row of `stack`.
-    pub(super) fn add_sums(&mut self, stack: Stack, sums: &Sums, columns: &[Option<usize>]) {
+    fn merge_slices(&mut self, other: &Profile) -> Vec<u32> {
+        let is_blank = self.start_ns == 0 && self.stacks.is_empty() && self.cgroups.is_empty();
+        if other.has_slices() && (self.has_slices() || is_blank) {
+            return self.timeline.merge(&other.timeline);
+        }
+        self.forget_slices();
+        Vec::new()
+    }
+
+    /// Adds `sums`, which are from another profile, to the row of `stack`.
+    pub(super) fn add_sums(&mut self, stack: Stack, sums: &Sums, Places { columns, slices }: &Places) {
         let own = self.sums_mut(stack);
         add(&mut own.samples, sums.samples);
         let wanted = columns.iter().zip(&sums.values).filter_map(|(&column, &value)| Some((column?, value)));
         wanted.for_each(|(column, value)| add(&mut own.values[column], value));
+        let own_part = |part: u32| match part.checked_sub(part::column(0)) {
+            Some(index) => columns[index as usize].map(part::column),
+            None => Some(part),
+        };
+        own.by_slice.merge(&sums.by_slice, |cell| Some((*slices.get(cell.slice as usize)?, own_part(cell.part)?)));
+    }
+
+    /// Its stacks and those of `base` in one profile. After its own columns come the same again with the values of `base`, and then one with
+    /// the samples of `base`.
+    pub fn beside(&self, base: &Profile) -> Profile {
+        let (mut both, count) = (self.clone(), self.columns.len());
+        both.forget_slices();
+        both.columns.extend(self.columns.iter().cloned().chain([Column::default()]));
+        both.stacks.values_mut().for_each(|sums| sums.values.resize(2 * count + 1, 0));
+        for (path, cgroup) in &base.cgroups {
+            let own = both
+                .cgroups
+                .entry(path.clone())
+                .or_insert_with(|| Cgroup { container: cgroup.container.clone(), ..Cgroup::default() });
+            own.processes.extend(cgroup.processes.clone());
+        }
+        let columns =
+            Vec::from_iter(self.columns.iter().map(|own| base.columns.iter().position(|it| it.key == own.key)));
+        let mut ids = vec![None; base.frames.len()];
+        for (stack, sums) in &base.stacks {
+            let frames = both.copy_frames(base, stack.frames.iter(), &mut ids);
+            let values =
+                columns.iter().map(|column| column.map_or(0, |index| sums.values[index])).chain([sums.samples]);
+            let own = &mut both.sums_mut(Stack { frames, ..stack.clone() }).values[count..];
+            own.iter_mut().zip(values).for_each(|(own, value)| add(own, value));
+        }
+        both
     }
 
     /// A key whose unit differs between the two profiles, then our unit and that of `other`. Such profiles should not
@@ -87,12 +140,12 @@ impl Profile {
     }
 
     fn merge_time(&mut self, other: &Profile) {
-        let end = |profile: &Profile| profile.start_ns.saturating_add(profile.duration_ns);
-        let (first, last) = (self.start_ns.min(other.start_ns), self.start_ns.max(other.start_ns));
-        // A start of 0 is unknown, and then nothing is known to overlap.
-        let overlap = if first == 0 { 0 } else { end(self).min(end(other)).saturating_sub(last) };
-        add(&mut self.duration_ns, other.duration_ns - overlap);
-        self.start_ns = if first == 0 { last } else { first };
+        let length = |spans: &[Span]| super::sum(spans.iter().map(|span| span.length_ns()));
+        let (ours, theirs) = (self.covered(), other.covered());
+        let overlap_ns = length(&Vec::from_iter(theirs.iter().flat_map(|span| span.within(&ours))));
+        add(&mut self.duration_ns, other.duration_ns.saturating_sub(overlap_ns));
+        self.timeline.covered = Span::union([ours, theirs].concat());
+        self.start_ns = self.timeline.covered.first().map_or(0, |span| span.start_ns);
     }
 
     fn merge_column(&mut self, column: &Column) -> usize {
@@ -107,20 +160,6 @@ impl Profile {
         self.stacks.values_mut().for_each(|sums| sums.values.push(0));
         self.columns.len() - 1
     }
-}
-
-/// The time that `spans` cover together, each given by its start and length. An unknown start, 0, overlaps nothing.
-pub fn time_covered(mut spans: Vec<(u64, u64)>) -> u64 {
-    spans.sort_unstable();
-    let mut reached = 0;
-    super::sum(spans.into_iter().map(|(start, length)| {
-        if start == 0 {
-            return length;
-        }
-        let from = reached.max(start);
-        reached = from.max(start.saturating_add(length));
-        reached - from
-    }))
 }
 
 impl Sums {
@@ -161,7 +200,7 @@ impl Event {
 }
 
 impl Samples {
-    fn merge(&mut self, other: &Self) {
+    pub(super) fn merge(&mut self, other: &Self) {
         add(&mut self.seen, other.seen);
         add(&mut self.kept, other.kept);
         add(&mut self.skipped, other.skipped);
@@ -209,29 +248,7 @@ mod tests {
 
     use super::*;
     use crate::profile::OpenWaits;
-    use crate::profile::testing::{arbitrary, histogram};
-
-    /// Each value above 0, under a key that depends on no order of frames or columns.
-    fn figures(profiles: &[&Profile]) -> BTreeMap<String, u64> {
-        let mut all = BTreeMap::new();
-        for profile in profiles {
-            let mut put = |key, value| *all.entry(key).or_default() += value;
-            for (stack, sums) in &profile.stacks {
-                let frames: Vec<_> = stack.frames.iter().map(|&id| profile.frame(id)).collect();
-                let row = format!("{:?}", (&stack.cgroup, stack.pid, &stack.comm, stack.weight_page, frames));
-                profile.columns.iter().zip(&sums.values).for_each(|(c, &value)| put(format!("{row} {}", c.key), value));
-                put(row, sums.samples);
-            }
-            for (path, cgroup) in &profile.cgroups {
-                cgroup.values.iter().for_each(|(key, &value)| put(format!("{path} {key}"), value));
-                cgroup.histograms.iter().for_each(|(key, histogram)| put(format!("{path} {key}"), histogram.sum));
-            }
-            profile.events.iter().for_each(|event| put(event.key.clone(), event.total));
-            put("seen".into(), profile.samples.seen);
-        }
-        all.retain(|_, value| *value > 0);
-        all
-    }
+    use crate::profile::testing::{arbitrary, figures, histogram};
 
     #[test]
     fn time_that_two_profiles_cover_counts_once() {
@@ -240,9 +257,12 @@ mod tests {
             let mut profile = Profile { start_ns: 50, duration_ns: 10, ..Profile::default() };
             profile.merge(&Profile { start_ns, duration_ns, ..Profile::default() });
             assert_eq!((profile.start_ns, profile.duration_ns), (if start_ns == 45 { 45 } else { 50 }, expected));
-            assert_eq!(time_covered(vec![(50, 10), (start_ns, duration_ns)]), expected);
         }
-        assert_eq!(time_covered(vec![(100, 10), (10, 10), (105, 10), (12, 3)]), 25);
+        let mut sum = Profile::default();
+        for (start_ns, duration_ns) in [(100, 10), (10, 10), (105, 10), (12, 3)] {
+            sum.merge(&Profile { start_ns, duration_ns, ..Profile::default() });
+        }
+        assert_eq!((sum.duration_ns, sum.covered()), (25, vec![Span::new(10, 10), Span::new(100, 15)]));
     }
 
     #[test]

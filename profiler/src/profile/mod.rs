@@ -19,6 +19,7 @@ mod shown;
 mod summary;
 #[cfg(test)]
 pub mod testing;
+pub mod time;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -36,11 +37,11 @@ pub use histogram::Histogram;
 pub use levels::{Levels, OpenWaits};
 pub use lines::{Cost, Positions, SourceLine};
 pub use memory::{Charged, Memory, OomKill, ProcessMemory, rest};
-pub use merge::time_covered;
 pub use origin::Origin;
 pub use select::Selection;
 pub use shown::Frames;
 pub use summary::{Measure, Ratio};
+use time::{Figure, Series, Timeline, part};
 
 /// What was measured over one stretch of time.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,6 +49,7 @@ pub struct Profile {
     /// When the capture began, in nanoseconds since 1970.
     pub start_ns: u64,
     pub duration_ns: u64,
+    pub timeline: Timeline,
     pub target: Target,
     pub events: Vec<Event>,
     /// One sentence for each fallback or limit that shaped the figures.
@@ -193,10 +195,12 @@ pub struct Cgroup {
     pub memory: Option<Memory>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub oom_kills: Vec<OomKill>,
+    #[serde(skip)]
+    pub by_slice: BTreeMap<Figure, Series>,
 }
 
 /// What cgroups wait behind each other for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
     Cpu,
     Device,
@@ -245,10 +249,38 @@ pub struct Sums {
     pub samples: u64,
     /// One for each of [`Profile::columns`].
     pub values: Vec<u64>,
+    /// Empty in a profile that has no slices.
+    pub by_slice: Series,
 }
 
 impl Sums {
-    /// Adds `other`, which has the same columns.
+    pub fn new(samples: u64, values: Vec<u64>) -> Self {
+        Self { samples, values, by_slice: Series::default() }
+    }
+
+    /// Adds the row `other`, which has the same columns and slices.
+    pub fn merge(&mut self, other: &Self) {
+        self.add(other);
+        self.by_slice.merge(&other.by_slice, |cell| Some((cell.slice, cell.part)));
+    }
+
+    /// The same row with only the columns that `keeps` accepts, and with or without its samples.
+    pub fn only(&self, keeps: impl Fn(usize) -> bool, with_samples: bool) -> Self {
+        let values = self.values.iter().enumerate().map(|(index, &value)| if keeps(index) { value } else { 0 });
+        let mut kept = Self::new(if with_samples { self.samples } else { 0 }, values.collect());
+        let is_kept = |part: u32| part.checked_sub(part::column(0)).map_or(with_samples, |index| keeps(index as usize));
+        kept.by_slice.merge(&self.by_slice, |cell| is_kept(cell.part).then_some((cell.slice, cell.part)));
+        kept
+    }
+
+    pub fn remove_column(&mut self, index: usize) {
+        self.values.remove(index);
+        let (removed, before) = (part::column(index), std::mem::take(&mut self.by_slice));
+        let moved = |part: u32| (part != removed).then(|| part - u32::from(part > removed));
+        self.by_slice.merge(&before, |cell| Some((cell.slice, moved(cell.part)?)));
+    }
+
+    /// Adds the totals of `other`, which has the same columns.
     pub fn add(&mut self, other: &Self) {
         add(&mut self.samples, other.samples);
         self.values.resize(other.values.len(), 0);
@@ -295,7 +327,7 @@ impl Profile {
         }
         for (stack, sums) in std::mem::take(&mut self.stacks) {
             let frames = stack.frames.iter().map(|FrameId(old)| ids[*old as usize]).collect();
-            self.sums_mut(Stack { frames, ..stack }).add(&sums);
+            self.sums_mut(Stack { frames, ..stack }).merge(&sums);
         }
     }
 
@@ -311,7 +343,7 @@ impl Profile {
     /// The sums of `stack`, which start at zero. Set `columns` first.
     pub fn sums_mut(&mut self, stack: Stack) -> &mut Sums {
         let columns = self.columns.len();
-        self.stacks.entry(stack).or_insert_with(|| Sums { samples: 0, values: vec![0; columns] })
+        self.stacks.entry(stack).or_insert_with(|| Sums::new(0, vec![0; columns]))
     }
 
     /// The event whose key this is.

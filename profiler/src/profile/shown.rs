@@ -35,7 +35,7 @@ impl Profile {
             let is_mixed = stack.frames.iter().any(|&id| is_managed(self.frame(id)));
             let kept = stack.frames.iter().filter(|&&id| !is_mixed || !is_hidden(self.frame(id)));
             let frames = shown.copy_frames(self, kept, &mut ids);
-            shown.sums_mut(Stack { frames, ..stack.clone() }).add(sums);
+            shown.sums_mut(Stack { frames, ..stack.clone() }).merge(sums);
         }
         shown.note(format!("{left_out}; --frames all shows every frame"));
         Cow::Owned(shown)
@@ -46,6 +46,7 @@ impl Profile {
         Self {
             start_ns: self.start_ns,
             duration_ns: self.duration_ns,
+            timeline: self.timeline.clone(),
             target: self.target,
             events: self.events.clone(),
             notes: self.notes.clone(),

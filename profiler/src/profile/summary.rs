@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Cgroup, Container, Frame, FrameId, Histogram, Kind, Profile, Stack, Status, Sums, rest, sum};
+use super::time::part;
+use super::{Cgroup, Container, Frame, FrameId, Histogram, Kind, Profile, Stack, Status, Sums, add, rest, sum};
 
 /// The value that a report ranks and sizes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,11 @@ impl Measure {
             Self::Samples => sums.samples,
             Self::Column(index) => sums.values[index],
         }
+    }
+
+    /// Its part in the series of a row.
+    pub fn part(self) -> u32 {
+        if let Self::Column(index) = self { part::column(index) } else { part::SAMPLES }
     }
 
     /// Its sum over all stacks.
@@ -99,6 +105,13 @@ pub struct Quality {
     pub unnamed: f64,
 }
 
+/// The ways in which one row can say less than it should.
+pub struct Flaws {
+    pub has_no_stack: bool,
+    pub is_truncated: bool,
+    pub is_unnamed: bool,
+}
+
 impl Profile {
     /// The column called `key` in any letter case, or `samples`. With no key, the first column that was counted.
     pub fn measure(&self, key: Option<&str>) -> Option<Measure> {
@@ -170,22 +183,30 @@ impl Profile {
         held.map(|(column, bytes)| bytes.div_ceil(column.sample_bytes)).fold(sums.samples, u64::max)
     }
 
-    pub fn quality(&self) -> Quality {
-        let samples = |marker| sum(self.rows_rooted_at(marker).map(|sums| self.samples_in(sums)));
-        let without = sum(rest::ALL.into_iter().chain([Frame::TABLE_FULL]).map(samples));
-        let with_stack = sum(self.stacks.values().map(|sums| self.samples_in(sums))).saturating_sub(without);
+    pub fn flaws(&self, stack: &Stack) -> Flaws {
+        let is_rooted_at = |marker| stack.frames.first().is_some_and(|&root| self.frame(root).is_marker(marker));
         // Of memory, it is not the leaf that is of interest.
         let is_of_memory = self.events.is_empty() && self.columns.iter().any(|column| column.is_memory());
-        let nameless = |stack: &Stack| {
-            self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty())
-                && !(is_of_memory && self.askers(stack).next().is_some())
-        };
-        let unnamed =
-            sum(self.stacks.iter().filter(|(stack, _)| nameless(stack)).map(|(_, sums)| self.samples_in(sums)));
+        Flaws {
+            has_no_stack: rest::ALL.into_iter().chain([Frame::TABLE_FULL]).any(is_rooted_at),
+            is_truncated: is_rooted_at(Frame::TRUNCATED),
+            is_unnamed: self.without_state(stack).last().is_some_and(|&leaf| self.frame(leaf).symbols.is_empty())
+                && !(is_of_memory && self.askers(stack).next().is_some()),
+        }
+    }
+
+    pub fn quality(&self) -> Quality {
+        let [mut with_stack, mut truncated, mut unnamed] = [0; 3];
+        for (stack, sums) in &self.stacks {
+            let (flaws, samples) = (self.flaws(stack), self.samples_in(sums));
+            add(&mut with_stack, samples * u64::from(!flaws.has_no_stack));
+            add(&mut truncated, samples * u64::from(flaws.is_truncated));
+            add(&mut unnamed, samples * u64::from(flaws.is_unnamed));
+        }
         let share = |part: u64, whole: u64| if whole == 0 { 0.0 } else { part as f64 / whole as f64 };
         Quality {
             dropped: share(sum(self.samples.dropped.values().copied()), self.samples.seen),
-            truncated: share(samples(Frame::TRUNCATED), with_stack),
+            truncated: share(truncated, with_stack),
             unnamed: share(unnamed, with_stack),
         }
     }
@@ -241,7 +262,7 @@ impl Profile {
     /// The sums of each cgroup. Values come from the cgroup's own totals and histograms where it has them, so they
     /// include what has no stack, such as waits below `--min-weight`.
     pub fn sums_by_cgroup(&self) -> BTreeMap<&str, Sums> {
-        let zero = || Sums { samples: 0, values: vec![0; self.columns.len()] };
+        let zero = || Sums::new(0, vec![0; self.columns.len()]);
         let mut all: BTreeMap<&str, Sums> = BTreeMap::new();
         self.stacks.iter().for_each(|(stack, sums)| all.entry(&stack.cgroup).or_insert_with(zero).add(sums));
         for (path, cgroup) in &self.cgroups {

@@ -1,5 +1,6 @@
 //! Profiles for unit tests: small ones written by hand, and arbitrary ones full of hostile text.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use profiler_common::bucket;
@@ -57,7 +58,7 @@ impl Profile {
         }
         self.samples.seen += samples;
         self.samples.kept += samples;
-        self.sums_mut(stack).add(&super::Sums { samples, values: values.into() });
+        self.sums_mut(stack).add(&super::Sums::new(samples, values.into()));
     }
 
     pub fn add_histogram(&mut self, cgroup: &str, source: &str, values: impl IntoIterator<Item = u64>) {
@@ -144,4 +145,48 @@ pub fn arbitrary() -> impl Strategy<Value = Profile> {
         }
         profile
     })
+}
+
+pub const SECOND: u64 = 1_000_000_000;
+pub const START_NS: u64 = 1_800_000_000 * SECOND;
+
+/// The sum of some seconds after [`START_NS`], which come in any order and may have gaps, and each of those seconds.
+pub fn in_time() -> impl Strategy<Value = (Profile, Vec<Profile>)> {
+    let starts = sample::subsequence(Vec::from_iter(0..8), 1..5).prop_shuffle();
+    (starts, collection::vec(arbitrary(), 2)).prop_map(|(starts, kinds)| {
+        let second = |(start, kind): (u64, &Profile)| Profile {
+            start_ns: START_NS + start * SECOND,
+            duration_ns: SECOND,
+            ..kind.clone()
+        };
+        let (seconds, mut whole) =
+            (Vec::from_iter(starts.into_iter().zip(kinds.iter().cycle()).map(second)), Profile::default());
+        for mut second in seconds.clone() {
+            second.ensure_slices();
+            whole.merge(&second);
+        }
+        (whole, seconds)
+    })
+}
+
+/// Each value above 0, under a key that depends on no order of frames or columns.
+pub fn figures(profiles: &[&Profile]) -> BTreeMap<String, u64> {
+    let mut all = BTreeMap::new();
+    for profile in profiles {
+        let mut put = |key, value| *all.entry(key).or_default() += value;
+        for (stack, sums) in &profile.stacks {
+            let frames: Vec<_> = stack.frames.iter().map(|&id| profile.frame(id)).collect();
+            let row = format!("{:?}", (&stack.cgroup, stack.pid, &stack.comm, stack.weight_page, frames));
+            profile.columns.iter().zip(&sums.values).for_each(|(c, &value)| put(format!("{row} {}", c.key), value));
+            put(row, sums.samples);
+        }
+        for (path, cgroup) in &profile.cgroups {
+            cgroup.values.iter().for_each(|(key, &value)| put(format!("{path} {key}"), value));
+            cgroup.histograms.iter().for_each(|(key, histogram)| put(format!("{path} {key}"), histogram.sum));
+        }
+        profile.events.iter().for_each(|event| put(event.key.clone(), event.total));
+        put("seen".into(), profile.samples.seen);
+    }
+    all.retain(|_, value| *value > 0);
+    all
 }

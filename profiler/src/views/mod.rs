@@ -21,6 +21,7 @@ pub enum By {
     Thread,
     Process,
     Cgroup,
+    Time,
 }
 
 /// What functions are ranked by.
@@ -41,7 +42,7 @@ impl By {
     }
 }
 
-/// How to show a profile. JSON and pprof heed only `frames` and `callers`.
+/// How to show a profile. JSON and pprof heed only `frames` and `callers`, and JSON also [`By::Time`].
 #[derive(Clone, Debug)]
 pub struct View {
     pub by: By,

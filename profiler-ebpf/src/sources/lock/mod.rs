@@ -78,7 +78,7 @@ extern "C" fn blame_no_release(cgroup: u64, ns: u64) -> u64 {
     if let Some(half) = maps::running_half().filter(|_| ns != 0) {
         let mut key = sums::key(LOCK.get() + 1, cgroup);
         key.kind = row::NO_RELEASE;
-        sums::add_weight(&mut key, half, ns);
+        sums::add_time(&mut key, half, ns);
     }
     0
 }
@@ -129,7 +129,7 @@ extern "C" fn blame_release(lock: *mut Lock, now: u64, samples: u64) -> u64 {
     let (ns, mut key) = (take_unblamed(lock, now), sums::key(0, 0));
     sys::assign::<RowKey>(&mut key, &lock.release);
     if key.cgroup != 0
-        && let Some(row) = maps::running_half().and_then(|half| sums::row(&mut key, half))
+        && let Some(row) = maps::running_half().and_then(|half| sums::row(&mut key, half, ns))
     {
         sys::add(&mut row.sums.samples, samples);
         sys::add(&mut row.sums.weight, ns);

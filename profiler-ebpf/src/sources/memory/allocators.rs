@@ -112,7 +112,7 @@ extern "C" fn count_block(key: *mut RowKey, address: u64, size: u64, random: u64
         add_sample(key, place_of(address), held);
         key.source -= 1;
     }
-    sums::add_span(key, maps::half(), block_weight(size, BLOCK_GAP, random));
+    sums::add_sample(key, maps::half(), block_weight(size, BLOCK_GAP, random));
     0
 }
 

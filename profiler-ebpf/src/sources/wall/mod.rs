@@ -78,7 +78,7 @@ extern "C" fn charge_state(key: *mut RowKey, state: u64, ns: u64) -> u64 {
     let Some(key) = (unsafe { key.as_mut() }).filter(|key| ns != 0 && key.cgroup != 0) else { return 0 };
     key.source = WALL.get().wrapping_add(state as u8);
     if key.kind == kind::PENDING {
-        sums::add_weight(key, maps::half(), ns);
+        sums::add_time(key, maps::half(), ns);
     } else {
         sums::add_span(key, maps::half(), ns);
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -12,6 +12,7 @@ use super::{Failure, Payload, Sink};
 use crate::agent::{lock, say};
 use crate::formats::file::Destination;
 use crate::formats::{self, Format};
+use crate::history::{file_name, named_start_ms};
 use crate::profile::Profile;
 use crate::views::View;
 
@@ -22,16 +23,9 @@ pub struct Directory {
     written: Mutex<Vec<PathBuf>>,
 }
 
-/// Names sort by time, and have no colon for scp or tar to stumble over.
-fn file_name(start_ns: u64, has_oom_kill: bool) -> String {
-    let time = humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_nanos(start_ns));
-    format!("profile-{}{}.pb.gz", time.to_string().replace([':', '-'], ""), if has_oom_kill { "-oom" } else { "" })
-}
-
-/// Whether [`file_name`] could have made `name`. No other file is counted or removed.
+/// No other file is counted or removed.
 fn is_ours(name: &str) -> bool {
-    let shape = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "0");
-    [false, true].into_iter().any(|has_oom_kill| shape(name) == shape(&file_name(0, has_oom_kill)))
+    named_start_ms(name).is_some()
 }
 
 fn is_disk_full(error: &anyhow::Error) -> bool {

@@ -66,7 +66,7 @@ fn pprof(whole: &Profile, rows: &Rows, column: usize, name: String) -> Result<Ve
             frames: own.collect(),
             weight_page: None,
         };
-        part.sums_mut(stack).add(&Sums { samples: sums.samples, values: vec![sums.values[column]] });
+        part.sums_mut(stack).add(&Sums::new(sums.samples, vec![sums.values[column]]));
     }
     let mut bytes = Vec::new();
     formats::render(&part, Format::Pprof, &View::default(), &mut bytes)?;

@@ -1,15 +1,15 @@
 //! Adding one drain's rows, pages and counts to an interval.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use profiler_common::tables::{Page, Row, RowKey, TaskName, kind};
 use profiler_common::{bucket, memory_level};
 
-use super::{BYTES_PER_ROW, Key, RawInterval, Shown};
+use super::{BYTES_PER_ROW, Key, RawInterval, Shown, Slices, Spread};
 use crate::capture::catalog::Catalog;
 use crate::capture::layout::{Layout, Weighed};
 use crate::capture::meter::CounterDelta;
+use crate::profile::time::{Figure, part};
 use crate::profile::{Cgroup, Frame, OpenWaits, Resource};
 use crate::scope::patterns::Patterns;
 
@@ -27,6 +27,7 @@ pub struct Drain<'a> {
     pub patterns: Option<&'a Patterns>,
     /// By counter: what makes up for the time it was not running.
     pub scales: &'a [f64],
+    pub slices: Slices,
 }
 
 impl Drain<'_> {
@@ -57,7 +58,7 @@ impl Drain<'_> {
     }
 
     /// `tid` is 0 unless the row is one of a list of threads.
-    pub fn add_row(&mut self, row: &Row, tid: u32) {
+    pub fn add_row(&mut self, row: &Row, tid: u32, spread: &Spread) {
         let (source, samples) = (usize::from(row.key.source), row.sums.samples);
         let counters = self.layout.readers.get(source).map_or(&[][..], |reader| &reader.counters);
         if samples == 0 && row.sums.weight == 0 && row.sums.values.iter().all(|&value| value == 0) {
@@ -74,11 +75,12 @@ impl Drain<'_> {
             let holder = self.catalog.cgroup(row.key.user).unwrap_or_else(|| UNKNOWN.into());
             let mut blaming = self.layout.blaming().filter(|(span, _)| span.number == row.key.source);
             let Some((_, resource)) = blaming.next() else { return };
-            return add_holder(self.interval.cgroup(path).1.behind_mut(resource), holder, row.sums.weight);
+            return self.add_holder(path, resource, holder, row.sums.weight, spread);
         }
         if let (kind::UNFINISHED, Some(Some(weighed))) = (row.key.kind, self.layout.weights.get(source)) {
-            self.interval.histogram(path, &weighed.key, weighed.unit).unfinished += samples;
-            return;
+            self.interval.histogram(path.clone(), &weighed.key, weighed.unit).unfinished += samples;
+            let figure = || Figure::Histogram(weighed.key.clone());
+            return self.interval.trace(path, figure, |series| spread.count(series, part::UNFINISHED, samples));
         }
         let cgroup = self.interval.cgroup(path).0;
         let (key, dropped) = self.key(row, tid, cgroup.clone());
@@ -113,9 +115,7 @@ impl Drain<'_> {
             values.extend(self.interval.count(counter, &cgroup, value).map(|column| (column, value)));
         }
         values.iter().for_each(|&(column, _)| self.interval.profile.columns[column].samples += samples);
-        let sums = self.interval.sums(key);
-        sums.samples += samples;
-        values.into_iter().for_each(|(column, value)| sums.values[column] = sums.values[column].saturating_add(value));
+        self.interval.add(key, spread, samples, values);
     }
 
     /// The figures of the cgroup `id`, if that is in the target.
@@ -194,6 +194,8 @@ impl Drain<'_> {
             self.interval.profile.samples.kept += count;
         }
         let path = self.path(page.cgroup);
+        let (spread, counts) =
+            (self.slices.at(page.slice_ns), (first..).zip(page.counts).filter(|&(_, count)| count > 0));
         let level = memory_level::describe(page.level)
             .map(|(name, remote)| format!("{}/{}{name}", weighed.key, if remote { "remote-" } else { "" }));
         for key in std::iter::once(&weighed.key).chain(&level) {
@@ -201,12 +203,40 @@ impl Drain<'_> {
             histogram.count += count;
             histogram.sum = histogram.sum.saturating_add(page.sum);
             (histogram.min, histogram.max) = (histogram.min.min(!page.not_min), histogram.max.max(page.max));
-            for (index, count) in (first..).zip(page.counts).filter(|&(_, count)| count > 0) {
-                *histogram.buckets.entry(index).or_default() += count;
-            }
+            counts.clone().for_each(|(index, count)| *histogram.buckets.entry(index).or_default() += count);
+            let buckets = counts.clone().map(|(index, count)| (part::bucket(index), count));
+            let parts =
+                buckets.chain([(part::SUM, page.sum), (part::HIGHEST, page.max), (part::NOT_LOWEST, page.not_min)]);
+            let figure = || Figure::Histogram(key.clone());
+            self.interval
+                .trace(path.clone(), figure, |series| parts.for_each(|(part, it)| spread.count(series, part, it)));
         }
         if page.idle > 0 {
-            add_holder(self.interval.cgroup(path).1.behind_mut(Resource::Cpu), "[idle]".into(), page.idle);
+            self.add_holder(path, Resource::Cpu, "[idle]".into(), page.idle, &spread);
+        }
+    }
+
+    /// Adds to the time that the cgroup at `path` waited behind `holder`. Past the limit, the least holders lose their names.
+    fn add_holder(&mut self, path: Arc<str>, resource: Resource, holder: Arc<str>, ns: u64, spread: &Spread) {
+        let figure = |holder: &Arc<str>| Figure::Behind(resource, holder.clone());
+        self.interval.trace(path.clone(), || figure(&holder), |series| spread.count(series, part::SUM, ns));
+        let cgroup = self.interval.cgroup(path).1;
+        *cgroup.behind_mut(resource).entry(holder).or_default() += ns;
+        if cgroup.behind(resource).len() <= 2 * MOST_HOLDERS {
+            return;
+        }
+        let mut holders = Vec::from_iter(cgroup.behind(resource).clone());
+        holders.sort_unstable_by_key(|&(_, ns)| std::cmp::Reverse(ns));
+        for (holder, _) in holders.split_off(MOST_HOLDERS) {
+            let ns = cgroup.behind_mut(resource).remove(&holder).unwrap_or(0);
+            *cgroup.behind_mut(resource).entry(UNKNOWN.into()).or_default() += ns;
+            if let Some(series) = cgroup.by_slice.remove(&figure(&holder)) {
+                cgroup
+                    .by_slice
+                    .entry(figure(&UNKNOWN.into()))
+                    .or_default()
+                    .merge(&series, |it| Some((it.slice, it.part)));
+            }
         }
     }
 
@@ -230,20 +260,8 @@ impl Drain<'_> {
                     state: None,
                     page: None,
                 };
-                self.interval.sums(key).values[column] += value;
+                self.interval.add(key, &self.slices.since_last_drain(), 0, [(column, value)]);
             }
         }
-    }
-}
-
-/// Adds to the time that a cgroup waited `behind` `holder`. Past the limit, the least holders lose their names.
-fn add_holder(behind: &mut BTreeMap<Arc<str>, u64>, holder: Arc<str>, ns: u64) {
-    *behind.entry(holder).or_default() += ns;
-    if behind.len() > 2 * MOST_HOLDERS {
-        let mut holders: Vec<_> = std::mem::take(behind).into_iter().collect();
-        holders.sort_unstable_by_key(|&(_, ns)| std::cmp::Reverse(ns));
-        let rest: u64 = holders.drain(MOST_HOLDERS..).map(|(_, ns)| ns).sum();
-        behind.extend(holders);
-        *behind.entry(UNKNOWN.into()).or_default() += rest;
     }
 }

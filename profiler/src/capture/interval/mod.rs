@@ -2,6 +2,7 @@
 
 mod drain;
 mod running;
+mod slices;
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -16,16 +17,18 @@ use super::layout::{Layout, StackEnds, Weighed};
 use super::plan::{Plan, Tuning};
 use super::stacks::{StackSamples, Stacks};
 use crate::perf::Counter;
+use crate::profile::time::{Figure, Series, part};
 use crate::profile::{Cgroup, Column, Frame, Histogram, Profile, Samples, Status, Sums};
 use crate::scope::Target;
 use crate::scope::cgroup::ancestors;
 pub use drain::Drain;
+pub use slices::{Slices, Spread};
 
 /// Cgroups in one profile, and the bytes of their paths. Further ones are counted under an ancestor.
 const MOST_CGROUPS: usize = 20_000;
 const MOST_PATH_BYTES: usize = 8 << 20;
 /// What a row takes here and once it is named, besides its values and frames.
-const BYTES_PER_ROW: usize = 320;
+const BYTES_PER_ROW: usize = 384;
 
 /// What a row shows for its stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,6 +66,8 @@ pub struct RawInterval {
     pub late_notes: Option<Receiver<String>>,
     row_bytes: usize,
     path_bytes: usize,
+    /// Of its series.
+    cells: usize,
     /// By source: the column of its weight.
     weight_columns: Vec<Option<usize>>,
     /// By counter.
@@ -75,6 +80,7 @@ impl RawInterval {
     pub fn new(layout: &Layout, counters: &[Counter], plan: &Plan) -> Self {
         let mut profile = Profile::default();
         profile.target.is_processes = matches!(plan.target, Target::Command(_) | Target::Processes(_));
+        profile.timeline.slice_ns = plan.slice_ns();
         let mut column = |new: Column| {
             profile.columns.iter().position(|column| column.key == new.key).unwrap_or_else(|| {
                 profile.columns.push(new);
@@ -116,6 +122,7 @@ impl RawInterval {
             late_notes: None,
             row_bytes: 0,
             path_bytes: 0,
+            cells: 0,
             weight_columns,
             event_columns,
             max_stacks,
@@ -201,8 +208,31 @@ impl RawInterval {
             let halves = ids.iter().filter_map(|id| self.stacks.halves.get(id));
             self.row_bytes +=
                 BYTES_PER_ROW + 8 * columns + halves.map(|half| size_of_val(&*half.frames)).sum::<usize>();
-            Sums { samples: 0, values: vec![0; columns] }
+            Sums::new(0, vec![0; columns])
         })
+    }
+
+    /// Adds `samples`, and each of `values` to its column, to the row of `key`.
+    fn add(&mut self, key: Key, spread: &Spread, samples: u64, values: impl IntoIterator<Item = (usize, u64)>) {
+        let sums = self.sums(key);
+        let before = sums.by_slice.cells().len();
+        sums.samples += samples;
+        spread.count(&mut sums.by_slice, part::SAMPLES, samples);
+        for (column, value) in values {
+            sums.values[column] = sums.values[column].saturating_add(value);
+            spread.add(&mut sums.by_slice, part::column(column), value);
+        }
+        self.cells += sums.by_slice.cells().len() - before;
+    }
+
+    /// Has `change` add to a series of the cgroup at `path`, if there are slices.
+    fn trace(&mut self, path: Arc<str>, figure: impl FnOnce() -> Figure, change: impl FnOnce(&mut Series)) {
+        if self.profile.timeline.slice_ns > 0 {
+            let series = self.cgroup(path).1.by_slice.entry(figure()).or_default();
+            let before = series.cells().len();
+            change(series);
+            self.cells += series.cells().len() - before;
+        }
     }
 
     /// Adds a count of `counter` to the event's total and its cgroup's, and gives the column for it.

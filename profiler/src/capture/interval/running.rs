@@ -6,27 +6,33 @@
 use foldhash::HashMap;
 
 use super::{Key, RawInterval, Shown};
-use crate::capture::proportion::divide;
+use crate::profile::time::part;
 use crate::profile::{Column, Frame};
+use crate::proportion::divide;
 
 impl RawInterval {
     /// `clock` is the number of the group that samples the CPU clock. A thread that it never met keeps its time as unsampled.
     pub fn divide_running_time(&mut self, clock: u8) {
         let Some(column) = self.profile.columns.iter().position(|column| column.key == Column::WALL) else { return };
         let state = Some(Frame::STATES[0]);
-        let mut sampled: HashMap<Key, Vec<(Shown, u64)>> = HashMap::default();
+        // With the samples of each stack in each of its slices, or in all together if there are none.
+        let mut sampled: HashMap<Key, Vec<(Shown, Option<u32>, u64)>> = HashMap::default();
         for (key, sums) in self.rows.iter().filter(|(_, sums)| sums.samples > 0) {
             if matches!(key.shown, Shown::Stack(.., source) if source == clock) {
                 let owner = Key { shown: Shown::Marker(Frame::UNSAMPLED), state, page: None, ..key.clone() };
-                sampled.entry(owner).or_default().push((key.shown, sums.samples));
+                let parts = sampled.entry(owner).or_default();
+                parts.extend(sums.by_slice.of(part::SAMPLES).map(|(slice, samples)| (key.shown, Some(slice), samples)));
+                parts.extend(sums.by_slice.cells().is_empty().then_some((key.shown, None, sums.samples)));
             }
         }
-        for (owner, stacks) in sampled {
+        for (owner, parts) in sampled {
             let Some(total) = self.rows.remove(&owner) else { continue };
-            let weights = || stacks.iter().map(|&(_, samples)| samples);
+            let weights = || parts.iter().map(|&(.., samples)| samples);
             self.profile.columns[column].samples += weights().sum::<u64>();
-            for (&(shown, _), ns) in stacks.iter().zip(divide(total.values[column], weights().sum(), weights())) {
-                self.sums(Key { shown, ..owner.clone() }).values[column] += ns;
+            for (&(shown, slice, _), ns) in parts.iter().zip(divide(total.values[column], weights().sum(), weights())) {
+                let sums = self.sums(Key { shown, ..owner.clone() });
+                sums.values[column] += ns;
+                slice.into_iter().for_each(|slice| sums.by_slice.add(slice, part::column(column), ns));
             }
         }
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use profiler_common::sources::memory::{IN_HUGE_PAGE, Usage};
 use profiler_common::tables::RowKey;
 
-use crate::capture::proportion::divide;
 use crate::profile::{Charged, rest};
+use crate::proportion::divide;
 
 /// Bytes of a stack or, with a `marker`, of the rest.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -197,7 +197,7 @@ impl Capture {
     /// Ends the interval's memory at the last drain, and adds its figures there.
     pub(super) fn enter_memory(&mut self) {
         if let Some(mut memory) = self.memory.take() {
-            memory.enter(&mut self.entry(&[]));
+            memory.enter(&mut self.entry(&[], self.clock.drained));
             self.memory = Some(memory);
         }
     }

@@ -9,7 +9,8 @@ use anyhow::{Result, ensure};
 
 pub use read::read;
 
-use crate::profile::{Frame, Functions, Measure, Profile, add, sum};
+use crate::clock_time::Local;
+use crate::profile::{Frame, Functions, Kind, Measure, Profile, add, sum};
 use crate::text::printable;
 use crate::units::amount;
 use crate::views::{By, View};
@@ -43,7 +44,17 @@ pub fn stacks_renamed(
 ) -> Result<BTreeMap<String, u64>> {
     let functions = Functions::of(profile);
     let names: Vec<_> = functions.names().map(|name| frame_text(&rename(name))).collect();
-    let lengths = profile.stacks.keys().flat_map(|stack| functions.path(stack)).map(|f| names[f as usize].len() as u64);
+    let lengths = profile.stacks.iter().map(|(stack, sums)| {
+        let lines = if by == By::Time { sums.by_slice.of(measure.part()).count() } else { 1 };
+        sum(functions.path(stack).map(|function| names[function as usize].len() as u64)).saturating_mul(lines as u64)
+    });
+    let is_level = matches!(measure, Measure::Column(index) if profile.columns[index].kind != Kind::Sum);
+    ensure!(
+        by != By::Time || !is_level,
+        "memory that is held has no stacks by time; the table and the page have its totals"
+    );
+    let times =
+        Vec::from_iter(profile.timeline.slices().filter(|_| by == By::Time).map(|(ns, _)| Local::of(ns).to_string()));
     ensure!(
         sum(lengths) <= MOST_BYTES,
         "as text its stacks pass the limit of {}; use .html, or --cgroup",
@@ -53,6 +64,7 @@ pub fn stacks_renamed(
     for (stack, sums) in profile.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
         let root = match by {
             By::Function | By::Line => stack.frames.is_empty().then(|| Frame::UNKNOWN.into()),
+            By::Time => None,
             By::Thread => {
                 let tid = if stack.tid == 0 { String::new() } else { format!("/{}", stack.tid) };
                 Some(frame_text(&format!("{}-{}{tid}", stack.comm, stack.pid)))
@@ -63,9 +75,12 @@ pub fn stacks_renamed(
             }
             By::Cgroup => Some(frame_text(&profile.cgroup_name(&stack.cgroup))),
         };
-        let frames = functions.path(stack).map(|function| &*names[function as usize]);
-        let line = root.as_deref().into_iter().chain(frames).collect::<Vec<_>>().join(";");
-        add(lines.entry(line).or_default(), measure.of(sums));
+        let in_slices = sums.by_slice.of(measure.part()).filter(|_| by == By::Time);
+        let in_slices = in_slices.map(|(slice, value)| (Some(&*times[slice as usize]), value));
+        for (root, value) in in_slices.chain((by != By::Time).then(|| (root.as_deref(), measure.of(sums)))) {
+            let frames = functions.path(stack).map(|function| &*names[function as usize]);
+            add(lines.entry(root.into_iter().chain(frames).collect::<Vec<_>>().join(";")).or_default(), value);
+        }
     }
     Ok(lines)
 }

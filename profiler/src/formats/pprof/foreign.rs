@@ -81,9 +81,7 @@ impl Layout {
             values.iter().all(|&value| value.cast_signed() >= 0),
             "it has negative values, so it is a difference of two profiles; give those to `profiler diff`"
         );
-        Ok(Sums {
-            samples: self.samples.map_or(0, |(index, each)| values[index].div_ceil(each)),
-            values: self.kinds.iter().map(|kind| values[kind.index].saturating_mul(kind.factor)).collect(),
-        })
+        let scaled = self.kinds.iter().map(|kind| values[kind.index].saturating_mul(kind.factor));
+        Ok(Sums::new(self.samples.map_or(0, |(index, each)| values[index].div_ceil(each)), scaled.collect()))
     }
 }

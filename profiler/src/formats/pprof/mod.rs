@@ -1,9 +1,12 @@
 //! The saved form: a gzipped pprof file that also holds the rest of the profile.
 
 mod foreign;
+mod head;
 mod proto;
 mod read;
+mod slices;
 mod write;
 
-pub use read::{read, start_ns};
+pub use head::Head;
+pub use read::read;
 pub use write::write;

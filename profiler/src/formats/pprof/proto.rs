@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::profile::{Cgroup, Column, Container, Event, Samples, Target};
 
 /// The version of what we add to pprof. It rises only when an older reader would misread a file.
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 
 /// Field numbers of the outermost message.
 pub mod field {
@@ -27,10 +27,13 @@ pub mod field {
     pub const PERIOD: u32 = 12;
     pub const COMMENT: u32 = 13;
     pub const DEFAULT_SAMPLE_TYPE: u32 = 14;
-    /// This field and the next are our additions. pprof drops unknown fields when it rewrites a file, so they cannot
+    /// This field and those after it are our additions. pprof drops unknown fields when it rewrites a file, so they cannot
     /// outlive a change to the samples that they describe.
     pub const FORMAT_VERSION: u32 = 1000;
     pub const REST: u32 = 1001;
+    pub const TIMELINE: u32 = 1002;
+    pub const CHART: u32 = 1003;
+    pub const FIGURE: u32 = 1004;
 }
 
 /// Keys of a sample's labels.
@@ -81,6 +84,10 @@ pub struct Sample {
     pub values: Vec<u64>,
     #[prost(message, repeated, tag = "3")]
     pub labels: Vec<Label>,
+    /// Our addition: its sums by slice. Each slice but the last has its distance from the one before, its samples, and the value of
+    /// each column that is a sum. The last has only its distance, and gets what is left.
+    #[prost(uint64, repeated, tag = "1000")]
+    pub slices: Vec<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -154,4 +161,62 @@ pub struct Function {
     pub system_name: u64,
     #[prost(uint64, tag = "4")]
     pub file: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Timeline {
+    #[prost(uint64, tag = "1")]
+    pub slice_ns: u64,
+    /// For each slice: its round time less the end of the slice before, its start less its round time, and its length.
+    #[prost(sint64, repeated, tag = "2")]
+    pub slices: Vec<i64>,
+    /// The start and the length of each stretch that is covered.
+    #[prost(uint64, repeated, tag = "3")]
+    pub covered: Vec<u64>,
+}
+
+/// A series of a cgroup.
+#[derive(Clone, PartialEq, Message)]
+pub struct Figure {
+    #[prost(string, tag = "1")]
+    pub cgroup: String,
+    /// `histogram`, `level`, `waited_behind` or `block_waited_behind`.
+    #[prost(string, tag = "2")]
+    pub kind: String,
+    #[prost(string, tag = "3")]
+    pub name: String,
+    /// For each cell: the distance from the slice before; its part, less the one before if the slice is the same; and its value.
+    #[prost(uint64, repeated, tag = "4")]
+    pub cells: Vec<u64>,
+}
+
+/// It repeats what the samples and figures say, at the start of the file.
+#[derive(Clone, PartialEq, Message)]
+pub struct Chart {
+    #[prost(message, repeated, tag = "1")]
+    pub values: Vec<ChartValue>,
+    #[prost(message, repeated, tag = "2")]
+    pub tracks: Vec<Track>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ChartValue {
+    #[prost(string, tag = "1")]
+    pub key: String,
+    #[prost(string, tag = "2")]
+    pub unit: String,
+    #[prost(bool, tag = "3")]
+    pub is_level: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Track {
+    #[prost(string, tag = "1")]
+    pub cgroup: String,
+    /// As JSON, or empty.
+    #[prost(bytes = "vec", tag = "2")]
+    pub container: Vec<u8>,
+    /// For each series: the index of its value and the number of its cells; then each cell's distance from the one before, and its value.
+    #[prost(uint64, repeated, tag = "3")]
+    pub series: Vec<u64>,
 }

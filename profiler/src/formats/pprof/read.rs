@@ -11,8 +11,8 @@ use profiler_common::bucket;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use super::foreign;
 use super::proto::{self, field, label};
+use super::{foreign, slices};
 use crate::formats::load::{self, MOST_COLUMNS, MOST_DEPTH, MOST_RECORDS, NO_CGROUP};
 use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Sums, Symbol};
 
@@ -24,17 +24,17 @@ pub const MOST_NOTES: usize = 10_000;
 const BUDGET: usize = 256 << 20;
 const BUDGET_PER_BYTE: usize = 64;
 
-fn damaged(what: impl std::fmt::Display) -> anyhow::Error {
+pub fn damaged(what: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("it is damaged, or neither pprof nor folded stacks ({what})")
 }
 
-enum Value<'a> {
+pub enum Value<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
 
 /// Takes the next field off `bytes`.
-fn next_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
+pub fn next_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
     let (tag, wire_type) = decode_key(bytes).map_err(|_| damaged("a field has no valid number"))?;
     let mut number = || decode_varint(bytes).map_err(|_| damaged("it ends inside a number"));
     let length = match wire_type {
@@ -45,15 +45,6 @@ fn next_field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, Value<'a>)> {
         WireType::StartGroup | WireType::EndGroup => return Err(damaged("a field has no valid type")),
     };
     Ok((tag, Value::Bytes(bytes.split_off(..length).ok_or_else(|| damaged("it ends inside a field"))?)))
-}
-
-/// The time of the capture, if it is in `head`, the first part of a file.
-pub fn start_ns(mut head: &[u8]) -> Option<u64> {
-    loop {
-        if let (field::TIME_NANOS, Value::Number(time)) = next_field(&mut head).ok()? {
-            return Some(time);
-        }
-    }
 }
 
 /// The outermost message, with its parts still encoded.
@@ -79,7 +70,10 @@ impl<'a> Document<'a> {
                     document.comments.extend(std::iter::from_fn(|| decode_varint(&mut packed).ok()).take(MOST_NOTES));
                     document.comments.truncate(MOST_NOTES);
                 }
-                (tag @ (..=field::DEFAULT_SAMPLE_TYPE | field::REST), Value::Bytes(record)) => {
+                (
+                    tag @ (..=field::DEFAULT_SAMPLE_TYPE | field::REST | field::TIMELINE | field::FIGURE),
+                    Value::Bytes(record),
+                ) => {
                     document.records.entry(tag).or_default().push(record);
                 }
                 (tag @ (..=field::DEFAULT_SAMPLE_TYPE | field::FORMAT_VERSION), Value::Number(number)) => {
@@ -126,9 +120,10 @@ pub fn read(bytes: &[u8]) -> Result<Profile> {
             reader.stacks(|values| layout.sums(values))?;
             load::add_totals(&mut reader.profile);
         }
-        proto::FORMAT_VERSION => {
+        1..=proto::FORMAT_VERSION => {
             reader.rest()?;
-            reader.stacks(|values| Ok(Sums { samples: values[0], values: values[1..].into() }))?;
+            reader.time()?;
+            reader.stacks(|values| Ok(Sums::new(values[0], values[1..].into())))?;
         }
         newer => {
             bail!("it has format version {newer}, and this profiler reads up to {}; upgrade it", proto::FORMAT_VERSION)
@@ -186,6 +181,21 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// The timeline and the series of cgroups. A file of format 1 has neither.
+    fn time(&mut self) -> Result<()> {
+        let records = |tag| self.document.records.get(&tag).into_iter().flatten().copied();
+        if let Some(record) = records(field::TIMELINE).last() {
+            self.profile.timeline = slices::read_timeline(Message::decode(record).map_err(damaged)?)?;
+        }
+        for record in records(field::FIGURE) {
+            let saved = proto::Figure::decode(record).map_err(damaged)?;
+            let (figure, series) = slices::read_figure(&saved, self.profile.timeline.len())?;
+            let cgroup = self.profile.cgroups.get_mut(&*saved.cgroup).ok_or_else(|| damaged("a cgroup is missing"))?;
+            cgroup.by_slice.insert(figure, series);
+        }
+        Ok(())
+    }
+
     fn mappings(&mut self) -> Result<HashMap<u64, Mapped>> {
         let mut mappings = HashMap::default();
         for mapping in self.document.all::<proto::Mapping>(field::MAPPING) {
@@ -240,6 +250,7 @@ impl Reader<'_> {
             self.profile.frames.iter().map(|frame| frame.names().map(|name| name.len()).sum()).collect();
         let (no_cgroup, no_comm): (Arc<str>, Arc<str>) = (NO_CGROUP.into(), "".into());
         let samples = self.document.all::<proto::Sample>(field::SAMPLE);
+        let kinds = self.profile.kinds();
         self.profile.stacks.reserve(samples.len());
         for sample in samples {
             let sample = sample?;
@@ -270,7 +281,9 @@ impl Reader<'_> {
                     _ => {}
                 }
             }
-            self.profile.sums_mut(stack).add(&sums(&sample.values)?);
+            let mut sums = sums(&sample.values)?;
+            sums.by_slice = slices::read_row(&sample.slices, &sums, &kinds, self.profile.timeline.len())?;
+            self.profile.sums_mut(stack).merge(&sums);
         }
         Ok(())
     }

@@ -13,6 +13,8 @@ use profiler_common::bucket;
 use prost::encoding::{bytes, message, string, uint64};
 
 use super::proto::{self, field, label};
+use super::slices;
+use crate::profile::time::Chart;
 use crate::profile::{Column, Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums, sum};
 use crate::text::printable;
 
@@ -98,6 +100,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     rows.sort_unstable_by_key(|(stack, _)| {
         (&stack.cgroup, stack.pid, stack.tid, &stack.comm, &stack.frames, stack.weight_page)
     });
+    let kinds = profile.kinds();
     let mut used: Vec<FrameId> = Vec::new();
     let mut ids = vec![0; profile.frames.len()];
     for (stack, sums) in rows {
@@ -113,6 +116,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
             locations: stack.frames.iter().rev().map(&mut location).collect(),
             values: [sums.samples].into_iter().chain(sums.values.iter().copied()).collect(),
             labels: tables.labels(profile, stack),
+            slices: slices::write_row(sums, &kinds),
         };
         message::encode(field::SAMPLE, &sample, &mut buffer);
         if buffer.len() >= CHUNK {
@@ -153,6 +157,13 @@ fn type_name(column: &Column) -> &str {
 fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     uint64::encode(field::FORMAT_VERSION, &proto::FORMAT_VERSION, &mut buffer);
+    // These come first, for those who read only the head.
+    uint64::encode(field::TIME_NANOS, &profile.start_ns, &mut buffer);
+    uint64::encode(field::DURATION_NANOS, &profile.duration_ns, &mut buffer);
+    message::encode(field::TIMELINE, &slices::write_timeline(&profile.timeline), &mut buffer);
+    if profile.has_slices() {
+        message::encode(field::CHART, &slices::write_chart(&Chart::of(profile))?, &mut buffer);
+    }
     let columns = profile.columns.iter().map(|column| (type_name(column), &*column.unit));
     for (name, unit) in [("samples", "count")].into_iter().chain(columns) {
         message::encode(field::SAMPLE_TYPE, &tables.value_type(name, unit), &mut buffer);
@@ -170,8 +181,6 @@ fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> 
     };
     message::encode(field::PERIOD_TYPE, &period_type, &mut buffer);
     uint64::encode(field::PERIOD, &period, &mut buffer);
-    uint64::encode(field::TIME_NANOS, &profile.start_ns, &mut buffer);
-    uint64::encode(field::DURATION_NANOS, &profile.duration_ns, &mut buffer);
     for note in &profile.notes {
         uint64::encode(field::COMMENT, &tables.string(printable(note)), &mut buffer);
     }
@@ -185,5 +194,10 @@ fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> 
         neighbours: profile.neighbours.clone(),
     };
     bytes::encode(field::REST, &serde_json::to_vec(&rest)?, &mut buffer);
+    for (path, cgroup) in &profile.cgroups {
+        for (figure, series) in &cgroup.by_slice {
+            message::encode(field::FIGURE, &slices::write_figure(path, figure, series), &mut buffer);
+        }
+    }
     Ok(buffer)
 }

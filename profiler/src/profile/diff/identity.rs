@@ -1,10 +1,11 @@
 //! What stays the same about a function across rebuilds, and about a container across restarts.
 
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
-use crate::profile::{Container, Profile};
+use crate::profile::{Cgroup, Container, Profile, Stack, Symbol};
 
 /// Patterns, each with what replaces it.
 struct Rules(Vec<(Regex, &'static str)>);
@@ -58,10 +59,35 @@ pub fn cgroup(profile: &Profile, path: &str) -> String {
     IDS.apply(lasting.and_then(|container| container.full_name()).as_deref().unwrap_or(path))
 }
 
+/// Two profiles whose functions and cgroups go by those names, so that their stacks match.
+pub fn lasting(mut profiles: [Profile; 2]) -> [Profile; 2] {
+    // Two captures of one cgroup each are of the same thing, whatever it was called.
+    let is_one = profiles.iter().all(|profile| profile.cgroups.len() == 1);
+    let one_name = profiles[1].cgroups.keys().next().filter(|_| is_one).map(|path| cgroup(&profiles[1], path));
+    for profile in &mut profiles {
+        profile.forget_slices();
+        profile.change_frames(|frame| {
+            if frame.symbols.is_empty() {
+                frame.symbols = frame.names().map(|name| Symbol::named(&name)).collect();
+            }
+            frame.symbols.iter_mut().for_each(|symbol| symbol.name = function(&symbol.name).into());
+        });
+        let name = |path: &Arc<str>| (path.clone(), one_name.clone().unwrap_or_else(|| cgroup(profile, path)).into());
+        let names: BTreeMap<Arc<str>, Arc<str>> = profile.cgroups.keys().map(name).collect();
+        for (path, figures) in std::mem::take(&mut profile.cgroups) {
+            profile.cgroups.entry(names[&path].clone()).or_default().merge(&Cgroup { container: None, ..figures });
+        }
+        for (stack, sums) in std::mem::take(&mut profile.stacks) {
+            let cgroup = names.get(&stack.cgroup).unwrap_or(&stack.cgroup).clone();
+            profile.sums_mut(Stack { cgroup, ..stack }).add(&sums);
+        }
+    }
+    profiles
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Cgroup;
 
     #[test]
     fn functions_lose_only_what_a_build_adds() {

@@ -2,6 +2,7 @@
 
 mod text;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Write;
 
@@ -9,12 +10,13 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Serialize;
 
+use super::page::{self, Comparison};
 use super::{By, View};
 use crate::formats::{folded, svg};
 use crate::profile::diff::{
     CgroupChange, Change, Diff, FunctionChange, PercentileChange, RISK, Verdict, identity, owner,
 };
-use crate::profile::{Profile, add};
+use crate::profile::{Measure, Profile, add};
 pub use text::{failed_command, gate};
 
 const VERSION: u32 = 1;
@@ -32,6 +34,8 @@ pub enum DiffFormat {
     Svg,
     /// One line a stack, with both values
     Folded,
+    /// One page with that graph, and tables of both values
+    Html,
 }
 
 pub fn render(diff: &Diff<'_>, format: DiffFormat, view: &View, out: &mut dyn Write) -> Result<()> {
@@ -40,6 +44,7 @@ pub fn render(diff: &Diff<'_>, format: DiffFormat, view: &View, out: &mut dyn Wr
         DiffFormat::Markdown => Ok(text::markdown(diff, view, out)?),
         DiffFormat::Json => json(diff, out),
         DiffFormat::Svg => flame_graph(diff, out),
+        DiffFormat::Html => page(diff, out),
         DiffFormat::Folded => {
             Ok(stacks(diff)?.iter().try_for_each(|(stack, [base, new])| writeln!(out, "{stack} {base} {new}"))?)
         }
@@ -72,6 +77,7 @@ fn json(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
         serde_json::json!({
             "start_ns": start_ns,
             "duration_ns": duration_ns,
+            "covered": profile.covered(),
             "exit_status": target.exit_status,
             "samples": samples,
             "shares": profile.quality(),
@@ -97,6 +103,14 @@ fn json(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
     // Convert to an `io::Error` so that the caller can recognise a closed pipe and end quietly.
     serde_json::to_writer_pretty(&mut *out, &document).map_err(std::io::Error::from)?;
     Ok(writeln!(out)?)
+}
+
+fn page(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
+    let [base, new] = identity::lasting(diff.profiles.map(Profile::folding_idle).map(Cow::into_owned));
+    let measure = new.measure(Some(&diff.key)).or(new.measure(None)).unwrap_or(Measure::Samples);
+    let comparison = Comparison { base: &base, scale: diff.factors[0] / diff.factors[1] };
+    let verdicts = [text::verdict(diff)].into_iter().chain(gate(diff)).collect();
+    page::Data::new(&new, measure, Some(comparison)).with_verdicts(verdicts, &diff.notes).write(out)
 }
 
 /// Both values of each folded stack, with the base's scaled to the time or work of the new profile.

@@ -136,7 +136,10 @@ fn sections(diff: &Diff<'_>, view: &View) -> impl Iterator<Item = Section> {
 }
 
 fn sources(diff: &Diff<'_>) -> [String; 2] {
-    [0, 1].map(|side| format!("{}{}, {}", ["base", "new"][side], over(diff.profiles[side]), trust(diff.profiles[side])))
+    [("base", diff.profiles[0]), ("new", diff.profiles[1])].map(|(name, profile)| {
+        let covers = table::covers(&profile.covered()).map(|covers| format!("; {covers}")).unwrap_or_default();
+        format!("{name}{}, {}{covers}", over(profile), trust(profile))
+    })
 }
 
 pub fn table(diff: &Diff<'_>, view: &View, out: &mut dyn Write) -> io::Result<()> {

@@ -2,12 +2,60 @@
 //
 // It holds names and no indices, so a link also fits a later profile of the same programs.
 
+import { lengthMs } from "./controls.js";
 import { hashOf, pagePosition, pageStart } from "./format.js";
 
 /** @typedef {import("./tree.js").Tree} Tree */
 
 /** How much of a name that is missing is shown. */
 const LONGEST_NAME = 120;
+
+const TIME_FIELDS = ["since", "until", "base-since", "base-until", "range"];
+
+export function addressFields() {
+  return new URLSearchParams(location.hash.slice(1));
+}
+
+/** @param {Record<string, string | undefined>} fields @param {boolean} isStep Whether Back should undo this change by itself. */
+export function writeAddress(fields, isStep) {
+  const given = Object.entries(fields).flatMap(([key, value]) => (value === undefined ? [] : [[key, value]]));
+  const text = `#${new URLSearchParams(given)}`.replaceAll("%2F", "/").replaceAll("%3A", ":");
+  if (text !== (location.hash || "#")) history[isStep ? "pushState" : "replaceState"](null, "", text);
+}
+
+/** A time with its offset, `2026-03-01T14:30:00Z`, or `@` and seconds since 1970. @param {string | undefined} text */
+function parseTime(text = "") {
+  // A `+` in an address reads as a space.
+  const time = text
+    .trim()
+    .toUpperCase()
+    .replace(/ ?UTC$/, "Z")
+    .replace(/^(.{10}) /, "$1T")
+    .replace(/ +\+?(?=\d)/, "+")
+    .replace(" -", "-");
+  if (/^@\d{1,11}(\.\d+)?$/.test(time)) return Math.round(Number(time.slice(1)) * 1000);
+  return /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(time) ? Date.parse(time) : NaN;
+}
+
+/** The times that the address holds. It throws if they are no times. @returns {Times} */
+export function readTimes() {
+  const fields = addressFields();
+  /** @param {string} name @param {(string | undefined)[]} texts @returns {Span | undefined} */
+  const span = (name, texts) => {
+    if (texts.every((text) => text === undefined)) return undefined;
+    const [start, end] = texts.map(parseTime);
+    if (start >= 0 && start < end) return [start, end];
+    const given = texts.map((text) => `“${(text ?? "").slice(0, LONGEST_NAME)}”`).join(" to ");
+    throw new Error(`${name} must be two times such as 2026-03-01T14:30:00Z, the earlier first, and not ${given}`);
+  };
+  const [since, until, baseSince, baseUntil, range] = TIME_FIELDS.map((key) => fields.get(key) ?? undefined);
+  const chosen = span("the link's window", [since, until]);
+  return {
+    window: chosen,
+    base: chosen && span("the link's base", [baseSince, baseUntil]),
+    range: lengthMs(range ?? "") || span("the link's range", range?.split("/") ?? []),
+  };
+}
 
 export class Address {
   /** @param {Tree} tree @param {(column: number) => Ratio[]} ratios Those that can colour a column's graph. */
@@ -38,10 +86,11 @@ export class Address {
     return this.tree.function.findIndex((each, node) => node > 0 && each === own && this.nodeName(node) === text);
   }
 
-  /** @param {Choice} choice */
-  text({ column, ratio, cgroup, process, tail, detail, zoom, search }) {
+  /** @param {Choice} choice @param {boolean} isStep */
+  write({ column, ratio, cgroup, process, tail, detail, zoom, search }, isStep) {
     const { page } = this.tree;
     const fields = {
+      ...Object.fromEntries([...addressFields()].filter(([key]) => TIME_FIELDS.includes(key))),
       container: page.cgroups[cgroup]?.path,
       process: this.processes[process],
       value: column === page.column ? undefined : page.columns[column].key,
@@ -51,20 +100,13 @@ export class Address {
       function: page.functions[detail],
       zoom: zoom > 0 ? this.nodeName(zoom) : undefined,
     };
-    const given = Object.entries(fields).flatMap(([key, value]) => (value === undefined ? [] : [[key, value]]));
-    return `#${new URLSearchParams(given)}`.replaceAll("%2F", "/");
-  }
-
-  /** @param {Choice} choice @param {boolean} isStep Whether Back should undo this change by itself. */
-  write(choice, isStep) {
-    const text = this.text(choice);
-    if (text !== (location.hash || "#")) history[isStep ? "pushState" : "replaceState"](null, "", text);
+    writeAddress(fields, isStep);
   }
 
   /** The choice that the address holds, and what it names that this profile lacks. */
   read() {
     const { page } = this.tree;
-    const fields = new URLSearchParams(location.hash.slice(1));
+    const fields = addressFields();
     /** @type {string[]} */
     const missing = [];
     /** @param {string} key @param {(text: string) => number} find @param {number} [otherwise] */

@@ -48,3 +48,22 @@ export function ratioColour(relative) {
   const strength = Math.max(-1, Math.min(1, Math.log(relative) / Math.log(RATIO_SPAN)));
   return fill(0.13 * Math.abs(strength), strength < 0 ? 245 : 50, darkScheme.matches ? 0.5 : 0.8 - Math.abs(strength));
 }
+
+/** Blue for less and red for more. @param {number} strength From -1 to 1. */
+export function changeColour(strength) {
+  if (strength === 0) return neutralColour();
+  const size = Math.abs(strength);
+  return fill(0.04 + 0.12 * size, strength < 0 ? 250 : 22, darkScheme.matches ? 0.6 : 0.8 - 1.8 * size);
+}
+
+/** Neighbours in this list differ in hue and in lightness. */
+const TRACK_HUES = [252, 62, 165, 335, 105, 295, 205];
+export const TRACK_COLOURS = TRACK_HUES.length;
+
+/** The colour of a container in the chart. Past the last, it is that of all others. @param {number} index */
+export function trackColour(index) {
+  const lightness = (darkScheme.matches ? 0.6 : 0.62) + (index % 2) * 0.13;
+  return index < TRACK_COLOURS
+    ? `oklch(${lightness} 0.13 ${TRACK_HUES[index]})`
+    : `oklch(${darkScheme.matches ? 0.45 : 0.8} 0.01 260)`;
+}

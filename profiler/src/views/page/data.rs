@@ -5,16 +5,51 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::slices::{Time, cells, milliseconds, sparse};
 use super::stacks::{Lines, Paths, origins};
-use crate::profile::{Cgroup, Functions, Histogram, Measure, Profile, Ratio, Resource, Status};
+use crate::profile::time::{Divider, Series};
+use crate::profile::{Cgroup, Functions, Histogram, Kind, Measure, Profile, Ratio, Resource, Status, Sums};
 use crate::text::printable;
 use crate::units::percent;
 use crate::views::table;
 
+/// A second profile, which the page sets beside the first.
+#[derive(Clone, Copy)]
+pub struct Comparison<'a> {
+    pub base: &'a Profile,
+    /// What its sums are multiplied by, to stand for as much time or work as the first.
+    pub scale: f64,
+}
+
+/// What a page that the agent serves has to know of it.
 #[derive(Serialize)]
-pub struct Page {
-    title: String,
-    start_ms: u64,
+pub struct Agent {
+    /// The longest window whose stacks it serves.
+    pub most_window_ms: u64,
+    /// It keeps files, so there is more to see than the last minute.
+    pub has_files: bool,
+}
+
+#[derive(Serialize)]
+struct Base {
+    covered: Vec<[u64; 2]>,
+    duration_ns: u64,
+    scale: f64,
+    /// Like those of the rows, and those of each cgroup.
+    values: Vec<Vec<u64>>,
+    cgroups: Vec<Vec<u64>>,
+}
+
+#[derive(Serialize)]
+pub struct Data {
+    measured: String,
+    duration_ns: u64,
+    covered: Vec<[u64; 2]>,
+    /// What `diff` has found.
+    verdicts: Vec<String>,
+    pub agent: Option<Agent>,
+    time: Option<Time>,
+    base: Option<Base>,
     samples: String,
     /// Dropped, truncated and unnamed, in words.
     shares: [String; 3],
@@ -33,7 +68,7 @@ pub struct Page {
     lines: Lines,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Column {
     key: String,
     unit: String,
@@ -42,6 +77,9 @@ struct Column {
     estimate: Option<&'static str>,
     scaled: bool,
     min_weight: u64,
+    is_level: bool,
+    /// What one sample stands for on average.
+    grain: u64,
 }
 
 #[derive(Serialize)]
@@ -63,8 +101,10 @@ struct Distribution {
     quantiles: [u64; 5],
     buckets: Vec<(u16, u64)>,
     levels: Vec<Distribution>,
-    waited_behind: Vec<(String, u64)>,
+    /// With each holder's total, and then its time by slice.
+    waited_behind: Vec<(String, u64, Vec<u64>)>,
     throttled_ns: u64,
+    cells: Vec<u64>,
 }
 
 #[derive(Serialize)]
@@ -74,7 +114,7 @@ struct Process {
 }
 
 /// The stacks, sorted by their functions, as one list for each field.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Rows {
     /// The indices of each row's functions.
     paths: Paths,
@@ -84,45 +124,68 @@ struct Rows {
     values: Vec<Vec<u64>>,
 }
 
-fn shown(text: &str) -> String {
+pub fn shown(text: &str) -> String {
     printable(text).into_owned()
 }
 
-impl Page {
-    pub fn new(profile: &Profile, measure: Measure) -> Self {
-        let mut columns: Vec<_> = (0..profile.columns.len()).map(|index| Column::new(profile, index)).collect();
-        let (key, unit) = ("samples".into(), "count".into());
-        columns.push(Column { key, unit, status: Status::Counted, estimate: None, scaled: false, min_weight: 0 });
+/// Each cgroup's figure for each of `columns`, and then its samples.
+fn totals<'a>(profile: &'a Profile, columns: &[Column]) -> BTreeMap<&'a str, Vec<u64>> {
+    let measures = Vec::from_iter(columns.iter().map(|column| profile.measure(Some(&column.key))));
+    let figures = |sums: Sums| measures.iter().map(|measure| measure.map_or(0, |measure| measure.of(&sums))).collect();
+    profile.sums_by_cgroup().into_iter().map(|(path, sums)| (path, figures(sums))).collect()
+}
 
-        let by_cgroup = profile.sums_by_cgroup();
-        let cgroup_numbers: BTreeMap<_, _> = by_cgroup.keys().copied().zip(0..).collect();
-        let cgroups = by_cgroup
-            .into_iter()
-            .map(|(path, sums)| Group::new(profile, path, [sums.values, vec![sums.samples]].concat()));
-        let by_process = profile.sums_by_process();
+impl Data {
+    pub fn new(profile: &Profile, measure: Measure, comparison: Option<Comparison>) -> Self {
+        let mut columns: Vec<_> = (0..profile.columns.len()).map(|index| Column::new(profile, index)).collect();
+        columns.push(Column { key: "samples".into(), unit: "count".into(), grain: 1, ..Column::default() });
+        let both = comparison.map(|comparison| profile.beside(comparison.base));
+        let all = both.as_ref().unwrap_or(profile);
+
+        let (paths, by_cgroup) = (Vec::from_iter(all.sums_by_cgroup().into_keys()), profile.sums_by_cgroup());
+        let cgroup_numbers: BTreeMap<_, _> = paths.iter().copied().zip(0..).collect();
+        let zeros = || vec![0; columns.len()];
+        let own = |path| by_cgroup.get(path).map_or_else(zeros, |sums| [&*sums.values, &[sums.samples]].concat());
+        let divider = all.divider();
+        let cgroups = Vec::from_iter(paths.iter().map(|path| Group::new(all, &divider, path, own(path))));
+        let by_process = all.sums_by_process();
         let process_numbers: foldhash::HashMap<_, _> = by_process.keys().copied().zip(0..).collect();
         let processes =
             by_process.iter().map(|((path, _), (name, _))| Process { name: shown(name), cgroup: cgroup_numbers[path] });
 
-        let functions = Functions::of(profile);
+        let functions = Functions::of(all);
         let mut sorted: Vec<(Vec<u32>, _)> =
-            profile.stacks.iter().map(|row| (functions.path(row.0).collect(), row)).collect();
+            all.stacks.iter().map(|row| (functions.path(row.0).collect(), row)).collect();
         sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let paths = Paths::of(sorted.iter().map(|(path, _)| &path[..]));
-        let mut rows = Rows { paths, values: vec![Vec::new(); columns.len()], ..Rows::default() };
-        for (_, (stack, sums)) in &sorted {
-            rows.process.push(process_numbers[&(&*stack.cgroup, stack.pid)]);
-            rows.page.push(stack.weight_page.map_or(-1, i16::from));
-            rows.values
-                .iter_mut()
-                .zip(sums.values.iter().chain([&sums.samples]))
-                .for_each(|(all, &value)| all.push(value));
-        }
+        let stacks = || sorted.iter().map(|&(_, row)| row);
+        let values = |index| Vec::from_iter(stacks().map(|(_, sums)| sums.values[index]));
+        let count = profile.columns.len();
+        let rows = Rows {
+            paths: Paths::of(sorted.iter().map(|(path, _)| &path[..])),
+            process: stacks().map(|(stack, _)| process_numbers[&(&*stack.cgroup, stack.pid)]).collect(),
+            page: stacks().map(|(stack, _)| stack.weight_page.map_or(-1, i16::from)).collect(),
+            values: (0..count).map(values).chain([stacks().map(|(_, sums)| sums.samples).collect()]).collect(),
+        };
+        let base = comparison.map(|Comparison { base, scale }| {
+            let mut totals = totals(base, &columns);
+            Base {
+                covered: milliseconds(&base.covered()),
+                duration_ns: base.duration_ns,
+                scale,
+                values: (count..=2 * count).map(values).collect(),
+                cgroups: paths.iter().map(|path| totals.remove(path).unwrap_or_else(zeros)).collect(),
+            }
+        });
 
         let quality = profile.quality();
         Self {
-            title: shown(&table::title(profile)),
-            start_ms: profile.start_ns / 1_000_000,
+            measured: shown(&table::measured(profile)),
+            duration_ns: profile.duration_ns,
+            covered: milliseconds(&profile.covered()),
+            verdicts: Vec::new(),
+            agent: None,
+            time: all.has_slices().then(|| Time::new(all, stacks())),
+            base,
             samples: table::sample_count(profile),
             shares: [quality.dropped, quality.truncated, quality.unnamed].map(percent),
             notes: table::oom_kills(profile)
@@ -135,13 +198,19 @@ impl Page {
             column: if let Measure::Column(index) = measure { index } else { profile.columns.len() },
             columns,
             ratios: profile.ratios(),
-            cgroups: cgroups.collect(),
+            cgroups,
             processes: processes.collect(),
             functions: functions.names().map(shown).collect(),
-            origins: origins(profile, &functions),
+            origins: origins(all, &functions),
             rows,
-            lines: Lines::new(profile, &functions, sorted.iter().map(|(_, (stack, _))| *stack)),
+            lines: Lines::new(all, &functions, stacks().map(|(stack, _)| stack)),
         }
+    }
+
+    /// With what `diff` has found, and with its notes in place of the profile's.
+    pub fn with_verdicts(self, verdicts: Vec<String>, notes: &[String]) -> Self {
+        let all_shown = |texts: &[String]| texts.iter().map(|text| shown(text)).collect();
+        Self { verdicts: all_shown(&verdicts), notes: all_shown(notes), ..self }
     }
 }
 
@@ -151,31 +220,52 @@ impl Column {
         let scaled = profile.event(&column.key).is_some_and(|event| event.scaled);
         let (key, unit) = (shown(&column.key), shown(&column.unit));
         let (status, estimate) = (profile.status(&column.key), Measure::Column(index).why_estimate(profile));
-        Self { key, unit, status, estimate, scaled, min_weight: column.min_weight }
+        let mean = Measure::Column(index).total(profile).checked_div(column.samples).unwrap_or(0);
+        let grain = if column.is_memory() { column.sample_bytes } else { mean };
+        Self {
+            key,
+            unit,
+            status,
+            estimate,
+            scaled,
+            min_weight: column.min_weight,
+            is_level: column.kind != Kind::Sum,
+            grain,
+        }
     }
 }
 
 impl Group {
-    fn new(profile: &Profile, path: &str, values: Vec<u64>) -> Self {
+    fn new(profile: &Profile, divider: &Divider, path: &str, values: Vec<u64>) -> Self {
         let none = Cgroup::default();
         let cgroup = profile.cgroups.get(path).unwrap_or(&none);
         let name =
             |other: &str| if other == path { profile.own_tasks().into() } else { shown(&profile.cgroup_name(other)) };
         let histograms = cgroup.sources().filter(|(_, histogram)| histogram.count > 0).map(|(source, histogram)| {
-            let levels = cgroup.levels(source).filter(|(_, level)| level.count > 0).map(Distribution::new).collect();
-            let resource = table::blames(source);
-            let holders = resource.into_iter().flat_map(|resource| cgroup.behind(resource));
-            let mut waited_behind: Vec<_> = holders.map(|(other, &waited)| (name(other), waited)).collect();
-            waited_behind.sort_by_key(|&(_, waited)| Reverse(waited));
+            let level =
+                |(name, level)| Distribution::new(name, level, cgroup.histogram_series(&format!("{source}/{name}")));
+            let levels = cgroup.levels(source).filter(|(_, level)| level.count > 0).map(level).collect();
+            let (resource, mut waited_behind) = (table::blames(source), Vec::new());
+            for (resource, (other, &waited)) in
+                resource.into_iter().flat_map(|it| cgroup.behind(it).iter().map(move |holder| (it, holder)))
+            {
+                waited_behind.push((name(other), waited, sparse(divider.behind(cgroup, resource, other))));
+            }
+            waited_behind.sort_by_key(|&(_, waited, _)| Reverse(waited));
             let throttled_ns = cgroup.throttled_ns.filter(|_| resource == Some(Resource::Cpu)).unwrap_or(0);
-            Distribution { levels, waited_behind, throttled_ns, ..Distribution::new((source, histogram)) }
+            Distribution {
+                levels,
+                waited_behind,
+                throttled_ns,
+                ..Distribution::new(source, histogram, cgroup.histogram_series(source))
+            }
         });
         Self { name: shown(&profile.cgroup_name(path)), path: shown(path), values, histograms: histograms.collect() }
     }
 }
 
 impl Distribution {
-    fn new((source, histogram): (&str, &Histogram)) -> Self {
+    fn new(source: &str, histogram: &Histogram, series: Option<&Series>) -> Self {
         Self {
             source: shown(source),
             meaning: table::meaning(source),
@@ -187,6 +277,7 @@ impl Distribution {
             levels: Vec::new(),
             waited_behind: Vec::new(),
             throttled_ns: 0,
+            cells: cells(series),
         }
     }
 }

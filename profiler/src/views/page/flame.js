@@ -1,6 +1,8 @@
 // The flame graph: a canvas that draws only the frames wide enough to see, so its cost does not grow with the profile.
 
-import { ORIGINS, RATIO_SPAN, darkScheme, matchColour, neutralColour, originColour, ratioColour } from "./colours.js";
+import { changes } from "./change.js";
+import { ORIGINS, RATIO_SPAN, changeColour, darkScheme, matchColour, neutralColour } from "./colours.js";
+import { originColour, ratioColour } from "./colours.js";
 import { element, part, typed } from "./dom.js";
 import { amount, percent, ratioText } from "./format.js";
 
@@ -38,6 +40,17 @@ export class Flame {
     part("reset").addEventListener("click", () => this.zoom(0));
     darkScheme.addEventListener("change", () => this.draw());
     addEventListener("resize", () => this.draw());
+  }
+
+  /** The same frames have other numbers in another tree, so the keys start again from the zoom. @param {Tree} tree @param {number} zoom */
+  adopt(tree, zoom) {
+    Object.assign(this, { tree, focus: zoom, cursor: zoom });
+  }
+
+  /** @param {number} node */
+  change(node) {
+    const { tree } = this;
+    return tree.page.base ? changes(tree.page, this.column, (column) => tree.totals(column))(node) : undefined;
   }
 
   /** @param {Choice} choice @param {Ratio | undefined} ratio @param {boolean[] | undefined} found */
@@ -128,6 +141,8 @@ export class Flame {
   colour(node) {
     if (this.found) return this.found[this.tree.function[node]] ? matchColour() : neutralColour();
     if (this.ratio) return ratioColour(this.ratioAt(this.ratio, node) / this.ratioAt(this.ratio, 0));
+    const change = this.change(node);
+    if (change) return changeColour(change.strength());
     return originColour(this.tree.page.origins[this.tree.function[node]], this.name(node));
   }
 
@@ -179,6 +194,9 @@ export class Flame {
       `${percent(totals[node] / totals[0])} of all`,
     ];
     if (node > this.focus && this.focus > 0) facts.push(`${percent(totals[node] / totals[this.focus])} of the zoom`);
+    const change = this.change(node);
+    if (change)
+      facts.push(`base ${amount(this.tree.totals(page.columns.length + this.column)[node], unit)}`, change.text());
     if (this.ratio) facts.push(`${this.ratio.name} ${ratioText(page, this.ratio, this.ratioAt(this.ratio, node))}`);
     const text = totals[0] > 0 ? facts.join(" · ") : `No stack here has any ${key}`;
     part("frame").replaceChildren(element("b", { class: "code" }, this.name(node)), element("span", {}, text));
@@ -212,6 +230,12 @@ export class Flame {
       ]);
       const whole = this.ratioAt(ratio, 0);
       legend = steps.map(([times, sign]) => [ratioColour(times), sign + ratioText(tree.page, ratio, times * whole)]);
+    } else if (tree.page.base) {
+      legend = [
+        [changeColour(0.8), "more than in the base"],
+        [changeColour(-0.8), "less"],
+        [changeColour(0), "within sampling error"],
+      ];
     }
     part("matched").textContent = matched;
     const shown = new Set(ratio && !found ? [this.column, ratio.numerator, ratio.denominator] : [this.column]);

@@ -66,3 +66,46 @@ export function pagePosition(value) {
   const power = Math.floor(Math.log2(value));
   return power - 4 + value / 2 ** power;
 }
+
+/** The lowest and the highest value of a histogram's bucket. @param {number} index */
+export function bucketBounds(index) {
+  const width = 2 ** Math.max(0, Math.floor(index / 16) - 1);
+  const low = index < 16 ? index : (16 + (index % 16)) * width;
+  return [low, low + width - 1];
+}
+
+/** @param {number} value */
+function twoDigits(value) {
+  return String(value).padStart(2, "0");
+}
+
+/** A moment in the reader's time zone, as `--since` takes it. @param {number} ms */
+export function localTime(ms) {
+  const moment = new Date(ms);
+  const east = -moment.getTimezoneOffset();
+  const [date, time] = new Date(ms + east * 60_000).toISOString().slice(0, -1).split("T");
+  const hours = `${twoDigits(Math.floor(Math.abs(east) / 60))}:${twoDigits(Math.abs(east) % 60)}`;
+  return { date, time: time.replace(".000", ""), offset: east === 0 ? "UTC" : (east < 0 ? "-" : "+") + hours };
+}
+
+/** @param {Span} span */
+export function timeRange([startMs, endMs]) {
+  const [start, end] = [localTime(startMs), localTime(endMs)];
+  const isSameZone = start.offset === end.offset;
+  const from = `${start.date} ${start.time}${isSameZone ? "" : ` ${start.offset}`}`;
+  return `${from} to ${start.date === end.date ? "" : `${end.date} `}${end.time} ${end.offset}`;
+}
+
+/** From the first start to the last end. @param {Span[]} spans @returns {Span} */
+export function around(spans) {
+  return spans.reduce(([start, end], span) => [Math.min(start, span[0]), Math.max(end, span[1])]);
+}
+
+/** The clock times that are covered, and the gaps in them. @param {Span[]} covered */
+export function coverage(covered) {
+  if (covered.length === 0) return "";
+  const gaps = covered.slice(1).map((span, at) => /** @type {Span} */ ([covered[at][1], span[0]]));
+  const missing = amount(1e6 * gaps.reduce((sum, [start, end]) => sum + end - start, 0), "ns");
+  const which = gaps.length === 1 ? `a gap from ${timeRange(gaps[0])}` : `${grouped(gaps.length)} gaps`;
+  return timeRange(around(covered)) + (gaps.length > 0 ? `, less ${missing} in ${which}` : "");
+}

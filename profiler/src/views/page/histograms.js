@@ -20,6 +20,14 @@ export class Histograms {
     this.limit = 6;
     /** @type {Map<string, Card[]>} */
     this.sources = new Map();
+    /** The columns that have stacks with weights. @type {boolean[]} */
+    this.weighted = [];
+  }
+
+  /** @param {Page} page */
+  adopt(page) {
+    this.page = page;
+    this.sources.clear();
     page.cgroups.forEach(({ histograms }, cgroup) => {
       for (const histogram of histograms) {
         const cards = this.sources.get(histogram.source) ?? [];
@@ -29,7 +37,6 @@ export class Histograms {
     });
     for (const cards of this.sources.values())
       cards.sort((a, b) => b.histogram.quantiles[P99] - a.histogram.quantiles[P99]);
-    /** The columns that have stacks with weights. */
     this.weighted = page.rows.values.map((values) =>
       values.some((value, row) => value > 0 && page.rows.page[row] >= 0),
     );

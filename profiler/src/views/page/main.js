@@ -1,25 +1,32 @@
 // Reads the data, keeps what the reader chose, and has each part of the page show it.
 
-import { Address } from "./address.js";
-import { button, element, keepingFocus, part, typed } from "./dom.js";
+import { Address, addressFields, readTimes, writeAddress } from "./address.js";
+import { TimeControls } from "./controls.js";
+import { button, keepingFocus, part, typed } from "./dom.js";
 import { Flame } from "./flame.js";
 import { amount, pageStart } from "./format.js";
+import { showHeader } from "./header.js";
 import { Histograms } from "./histograms.js";
+import { isChoosing, isReading, keepRefreshing, showState } from "./live.js";
 import { FunctionTables, showContainers } from "./rankings.js";
+import { Source } from "./source.js";
 import { Table } from "./table.js";
+import { Timeline } from "./timeline.js";
 import { Tree } from "./tree.js";
 
 const MOST_PROCESSES = 200;
-/** A share of samples dropped, truncated or unnamed stands out from this percentage up. */
-const WORRYING = 5;
 
-/** @type {Page} */
-const page = JSON.parse(part("data").textContent ?? "");
-const counted = [...page.columns.keys()].filter((index) => page.columns[index].status === "counted");
-const tree = new Tree(page);
-const address = new Address(tree, ratios);
+/** The figures that are shown: those that came with the page, or those of the chosen windows. @type {Page} */
+let page = JSON.parse(part("data").textContent ?? "");
+let tree = new Tree(page);
+let address = new Address(tree, ratios);
+const source = new Source(page);
 const { choice } = address.read();
 let wasTyping = false;
+/** The windows that `page` is of, and the range that the chart is of, as text. */
+const loaded = { windows: "[null,null]", range: /** @type {string | undefined} */ (undefined) };
+/** It rises with each change of the address, so that the answer to an earlier one is dropped. */
+let visit = 0;
 
 /** @type {Choose} */
 function choose(change) {
@@ -30,17 +37,13 @@ function choose(change) {
   const isTyping = "search" in change;
   address.write(choice, !(isTyping && wasTyping));
   wasTyping = isTyping;
+  showTimes(timeline.times);
 }
 
-function followAddress() {
-  const { choice: linked, missing } = address.read();
-  Object.assign(choice, linked);
-  wasTyping = false;
-  typed("search", HTMLInputElement).value = choice.search;
-  keepingFocus(showAll);
-  if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
-  const text = `The link asks for what this profile lacks, so that is not applied: ${missing.join(", ")}.`;
-  part("missing").textContent = missing.length > 0 ? text : "";
+/** @type {Go} */
+function go(fields) {
+  writeAddress({ ...Object.fromEntries(addressFields()), ...fields }, true);
+  followAddress();
 }
 
 const flame = new Flame(tree, choose);
@@ -49,32 +52,99 @@ const functionTables = new FunctionTables(tree, choose);
 const containers = new Table("container", 8, (row) =>
   choose({ cgroup: row === choice.cgroup ? -1 : row, process: -1 }),
 );
+const timeline = new Timeline(go, source.agent !== null);
+const timeControls = new TimeControls(go, timeline, source.agent, () => page.covered);
 
-function showHeader() {
-  document.title = `${page.title} · profiler`;
-  part("title").textContent = page.title;
-  part("when").textContent = page.start_ms
-    ? `· ${new Date(page.start_ms).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long" })}`
-    : "";
-  const meanings = [
-    ["dropped", "lost their stack"],
-    ["truncated", "do not reach their root"],
-    ["unnamed", "end in code with no name"],
-  ];
-  const shares = meanings.map(([word, meaning], at) => {
-    const worrying = parseFloat(page.shares[at].replace(">", "")) >= WORRYING;
-    return element(
-      "li",
-      { class: worrying ? "warn" : "", title: `Samples that ${meaning}` },
-      `${page.shares[at]} ${word}`,
-    );
-  });
-  part("trust").append(element("li", {}, page.samples), ...shares);
-  const notes = page.why_empty ? [`No samples: ${page.why_empty}.`, ...page.notes] : page.notes;
-  part("notes").append(...notes.map((note) => element("li", {}, note)));
-  if (page.columns.some((column) => column.estimate)) {
-    part("estimates").textContent = "~ an estimate: divided among stacks by samples, or scaled from part of the time";
+/** Shows `next` with the choice that the address has. @param {Page} next */
+function showPage(next) {
+  if (next !== page) {
+    page = next;
+    tree = functionTables.tree = new Tree(page);
+    address = new Address(tree, ratios);
   }
+  const { choice: linked, missing } = address.read();
+  if (flame.tree !== tree) flame.adopt(tree, linked.zoom);
+  histograms.adopt(page);
+  Object.assign(choice, linked);
+  const search = typed("search", HTMLInputElement);
+  if (search.value !== choice.search) search.value = choice.search;
+  showHeader(page);
+  part("figures").hidden = part("summary").hidden = part("notes").hidden = false;
+  part("containers-section").hidden = page.cgroups.every((group) => group.path === "[unknown]");
+  part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
+  keepingFocus(showAll);
+  if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
+  const text = `The link asks for what this ${page === source.page ? "profile" : "window"} lacks, so that is not applied`;
+  part("missing").textContent = missing.length > 0 ? `${text}: ${missing.join(", ")}.` : "";
+}
+
+/** @param {Times} times */
+function showTimes(times) {
+  const container = addressFields().get("container") ?? "";
+  timeline.show(times, { container, value: page.columns[choice.column].key }, page.columns);
+  keepingFocus(() => timeControls.show(times));
+}
+
+/** Shows what the address asks for. Figures of another window than that are never left standing. */
+async function followAddress() {
+  const own = ++visit;
+  wasTyping = false;
+  /** @type {string[]} */
+  const failures = [];
+  /** @template T @param {() => T | Promise<T>} work */
+  const attempt = async (work) => {
+    try {
+      return await work();
+    } catch (error) {
+      failures.push(error instanceof Error ? error.message : String(error));
+    }
+  };
+  const asked = await attempt(readTimes);
+  const times = asked ?? {};
+  const range = source.range(times);
+  const wanted = { windows: JSON.stringify([times.window, times.base]), range: JSON.stringify([range]) };
+  showTimes(times);
+  showState(times.window ? "window" : "live");
+  document.body.ariaBusy = "true";
+  const [chart, next] = await Promise.all([
+    wanted.range === loaded.range ? undefined : attempt(() => source.chart(range)),
+    asked && (wanted.windows === loaded.windows ? page : attempt(() => source.figures(times))),
+  ]);
+  if (own !== visit) return;
+  document.body.ariaBusy = "false";
+  if (chart) {
+    loaded.range = wanted.range;
+    part("time-section").hidden = !source.agent && chart.slices.length < 2;
+    timeline.adopt(chart, range, false);
+  }
+  if (next) {
+    loaded.windows = wanted.windows;
+    showPage(next);
+  } else {
+    part("figures").hidden = part("summary").hidden = part("notes").hidden = true;
+    part("when").textContent = part("missing").textContent = "";
+  }
+  part("failure").textContent = failures.length > 0 ? `This cannot be shown: ${failures.join("; ")}.` : "";
+  showTimes(times);
+}
+
+/** Brings the agent's page up to the present, as far as that moves nothing under the reader's eyes. */
+async function refresh() {
+  const [own, { times }] = [visit, timeline];
+  if (times.window || document.body.ariaBusy === "true" || part("figures").hidden) return;
+  const range = source.range(times);
+  const isHeld = () => isReading() || isChoosing();
+  const chart = typeof range === "number" && !isChoosing() ? await source.chart(range) : undefined;
+  const next = isHeld() ? undefined : await source.figures(times);
+  if (own !== visit) return;
+  if (chart && !isChoosing()) timeline.adopt(chart, range, isHeld());
+  if (next && !isHeld()) showPage(next);
+  timeline.draw();
+  showState(isHeld() ? "held" : "live");
+}
+
+function counted() {
+  return [...page.columns.keys()].filter((index) => page.columns[index].status === "counted");
 }
 
 /**
@@ -83,7 +153,7 @@ function showHeader() {
  * @param {number} column @returns {Ratio[]}
  */
 function ratios(column) {
-  const others = counted.filter((index) => index !== column && index < page.columns.length - 1);
+  const others = counted().filter((index) => index !== column && index < page.columns.length - 1);
   const against = others.map((numerator) => {
     const name = `${page.columns[numerator].key} per ${page.columns[column].key}`;
     return { name, numerator, denominator: column, percent: false };
@@ -130,13 +200,13 @@ function showOptions(id, options, chosen) {
 function showControls() {
   showOptions(
     "value",
-    counted.map((index) => [index, (page.columns[index].estimate ? "~" : "") + page.columns[index].key]),
+    counted().map((index) => [index, (page.columns[index].estimate ? "~" : "") + page.columns[index].key]),
     choice.column,
   );
   showOptions(
     "colour",
     [
-      [-1, "kind of code"],
+      [-1, page.base ? "change" : "kind of code"],
       ...ratios(choice.column)
         .map(({ name }) => name)
         .entries(),
@@ -197,11 +267,11 @@ function listen() {
   });
 }
 
-showHeader();
 part("containers").append(containers.element);
-part("containers-section").hidden = !page.cgroups.some((group) => group.path.startsWith("/"));
-part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
+part("time-section").hidden = !source.agent;
 listen();
-followAddress();
-// How long the reader waited, for the benchmark.
-document.documentElement.dataset.readyMs = performance.now().toFixed(0);
+if (source.agent) keepRefreshing(refresh);
+followAddress().then(() => {
+  // How long the reader waited, for the benchmark.
+  document.documentElement.dataset.readyMs = performance.now().toFixed(0);
+});

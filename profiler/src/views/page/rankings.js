@@ -1,5 +1,6 @@
 // The tables of containers and functions, and one function's lines, callers and callees.
 
+import { changes } from "./change.js";
 import { element, part } from "./dom.js";
 import { amount, counter, percent, ratioText } from "./format.js";
 import { P99 } from "./histograms.js";
@@ -37,6 +38,27 @@ function shareColumn(title, values, whole) {
   return { title, value: (row) => values[row], cell: (row) => shareCell(values[row] / whole) };
 }
 
+/**
+ * The change of a value, and the base's own figure. There are none without a base.
+ * @param {Page} page @param {number} column @param {(column: number) => ArrayLike<number>} of
+ * @returns {TableColumn<number>[]}
+ */
+function changeColumns(page, column, of) {
+  if (!page.base) return [];
+  const [change, base] = [changes(page, column, of), of(page.columns.length + column)];
+  const cell = (/** @type {number} */ row) => {
+    return element(
+      "span",
+      { class: ["less", "quiet", "more"][1 + Math.sign(change(row).strength())] },
+      change(row).text(),
+    );
+  };
+  return [
+    { title: "change", value: (row) => change(row).rank(), cell },
+    { title: "base", value: (row) => base[row], cell: (row) => amount(base[row], page.columns[column].unit) },
+  ];
+}
+
 /** @param {Page} page @param {Table} table @param {Choice} choice */
 export function showContainers(page, table, choice) {
   const { cgroups } = page;
@@ -51,6 +73,9 @@ export function showContainers(page, table, choice) {
         return element("span", {}, name, name === path ? "" : element("small", {}, path));
       },
     },
+    ...changeColumns(page, choice.column, (column) => {
+      return cgroups.map((group, row) => group.values[column] ?? page.base?.cgroups[row][column - page.columns.length]);
+    }),
     shareColumn(
       "share",
       values,
@@ -74,7 +99,8 @@ export function showContainers(page, table, choice) {
     });
   }
   const active = [...cgroups.keys()].filter(
-    (row) => cgroups[row].values.some(Boolean) || cgroups[row].histograms.length,
+    (row) =>
+      cgroups[row].values.some(Boolean) || cgroups[row].histograms.length || page.base?.cgroups[row].some(Boolean),
   );
   table.show(columns, active, choice.cgroup);
 }
@@ -106,18 +132,21 @@ export class FunctionTables {
     const whole = tree.totals(column)[0];
     const own = tree.page.columns.map((_, index) => tree.own(index));
     const total = tree.inclusive(column);
-    const rows = [...total.keys()].filter((row) => total[row] > 0 && (!found || found[row]));
+    const before = tree.page.base ? tree.inclusive(tree.page.columns.length + column) : total;
+    const rows = [...total.keys()].filter((row) => total[row] + before[row] > 0 && (!found || found[row]));
+    const changed = changeColumns(tree.page, column, (index) => tree.own(index));
     // Sort by total first. The table's own sort is stable, so this breaks ties between equal self values.
     rows.sort((a, b) => total[b] - total[a]);
-    const hottest = rows.reduce((best, row) => (own[column][row] > own[column][best] ? row : best), rows[0]);
-    const chosen = total[detail] > 0 ? detail : hottest;
+    const rank = changed[0]?.value ?? ((/** @type {number} */ row) => own[column][row]);
+    const first = rows.reduce((best, row) => (rank(row) > rank(best) ? row : best), rows[0]);
+    const chosen = total[detail] + before[detail] > 0 ? detail : first;
     const shares = [shareColumn("self", own[column], whole), shareColumn("total", total, whole)];
     const counters = counterColumns(
       tree.page,
       (each) => each.estimate !== null,
       (row, index) => own[index][row],
     );
-    this.top.show([this.nameColumn("function"), ...shares, ...counters], rows, chosen);
+    this.top.show([this.nameColumn("function"), ...changed, ...shares, ...counters], rows, chosen);
 
     part("detail").hidden = rows.length === 0;
     if (rows.length === 0) return;
@@ -126,7 +155,7 @@ export class FunctionTables {
     const facts = `${amount(total[chosen], unit)} ${key} with its callees; ${percent(own[column][chosen] / total[chosen])} its own`;
     part("detail").replaceChildren(
       element("h3", { class: "code" }, tree.page.functions[chosen]),
-      element("p", { class: "quiet" }, facts),
+      element("p", { class: "quiet" }, total[chosen] > 0 ? facts : "Only the base has it"),
       this.sourceLines(tree.lines(column, chosen), total[chosen]),
       this.neighbours(this.callers, "called by", callers, total[chosen]),
       this.neighbours(this.callees, "calls", callees, total[chosen]),

@@ -26,6 +26,7 @@ export class Table {
   /** @param {TableColumn<number>[]} columns @param {number[]} rows @param {number} chosen */
   show(columns, rows, chosen) {
     const again = () => keepingFocus(() => this.show(columns, rows, chosen));
+    if (this.sortedBy >= columns.length) this.sortedBy = 1;
     const descending = this.sortedBy > 0 !== this.reversed;
     const keyed = rows.map((row) => ({ row, key: columns[this.sortedBy].value(row) }));
     keyed.sort((a, b) => (descending ? -1 : 1) * (a.key < b.key ? -1 : Number(a.key > b.key)));

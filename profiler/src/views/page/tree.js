@@ -61,12 +61,18 @@ export class Tree {
     return sums;
   }
 
+  /** Each row's value. The columns of a base come after the page's own. @param {number} column */
+  values(column) {
+    const { rows, base } = this.page;
+    return rows.values[column] ?? base?.values[column - rows.values.length];
+  }
+
   /** Each node's value with that of its descendants. @param {number} column */
   totals(column) {
     return this.cached(`totals ${column}`, () => {
       const { leaf, parent } = this;
       const totals = new Float64Array(this.size);
-      const values = this.page.rows.values[column];
+      const values = this.values(column);
       for (const row of this.rows) totals[leaf[row]] += values[row];
       for (let node = totals.length - 1; node > 0; node--) totals[parent[node]] += totals[node];
       return totals;
@@ -77,7 +83,7 @@ export class Tree {
   own(column) {
     return this.cached(`own ${column}`, () => {
       const own = new Float64Array(this.page.functions.length);
-      const values = this.page.rows.values[column];
+      const values = this.values(column);
       for (const row of this.rows) {
         if (this.leaf[row] > 0) own[this.function[this.leaf[row]]] += values[row];
       }

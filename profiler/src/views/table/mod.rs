@@ -1,5 +1,6 @@
 //! The summary that people read: what was measured, how far to trust it, who waited, and which code was busy.
 
+pub mod by_time;
 mod callers;
 pub mod grid;
 mod latency;
@@ -20,12 +21,19 @@ pub use callers::{function_summary, write as write_callers};
 pub use latency::{blames, causes, chart, heading, meaning};
 pub use memory::oom_kills;
 
-use super::{Sort, View};
-use crate::profile::{Cgroup, Column, OpenWaits, Profile, Status, add};
+use super::{By, Sort, View};
+use crate::clock_time;
+use crate::profile::time::Span;
+use crate::profile::{Cgroup, Column, OpenWaits, Profile, Status, add, sum};
 use crate::text::printable;
 use crate::units::{amount, counted, grouped, percent};
 
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
+    if view.by == By::Time {
+        header(profile, out)?;
+        by_time::write(profile, view, out)?;
+        return Ok(notes(&[oom_kills(profile), all_notes(profile)].concat(), out)?);
+    }
     let measure = view.measure(profile)?;
     if profile.is_of_threads() && view.by.is_of_code() && view.sort == Sort::Own {
         threads::write(profile, view, out)?;
@@ -41,9 +49,30 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> 
     Ok(notes(&all_notes(profile), out)?)
 }
 
-/// Writes the first two lines of a report.
+/// Writes the first lines of a report.
 pub fn header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "{}\n{}", printable(&title(profile)), printable(&trust(profile)))
+    let mut lines = [title(profile), trust(profile)].into_iter().chain(covers(&profile.covered()));
+    lines.try_for_each(|line| writeln!(out, "{}", printable(&line)))
+}
+
+/// The clock times that are `covered`, and the longest gaps in them.
+pub fn covers(covered: &[Span]) -> Option<String> {
+    const LISTED_GAPS: usize = 3;
+    let range = |span: Span| clock_time::range(span.start_ns, span.end_ns);
+    let (whole, mut gaps) = (range(Span::around(covered)?), Vec::from_iter(Span::gaps(covered)));
+    if gaps.is_empty() {
+        return Some(format!("covers {whole}"));
+    }
+    let (count, missing) =
+        (counted(gaps.len() as u64, "gap"), amount(sum(gaps.iter().map(|gap| gap.length_ns())), "ns"));
+    let rest = if gaps.len() > LISTED_GAPS { "; and shorter ones" } else { "" };
+    gaps.sort_by_key(|gap| std::cmp::Reverse(gap.length_ns()));
+    gaps.truncate(LISTED_GAPS);
+    gaps.sort();
+    Some(format!(
+        "covers {whole}, less {missing} in {count}: {}{rest}",
+        Vec::from_iter(gaps.into_iter().map(range)).join("; ")
+    ))
 }
 
 pub fn all_notes(profile: &Profile) -> Vec<String> {
@@ -60,6 +89,10 @@ pub fn notes(notes: &[String], out: &mut dyn Write) -> io::Result<()> {
 
 /// What was measured, and for how long.
 pub fn title(profile: &Profile) -> String {
+    format!("{}{}", measured(profile), over(profile))
+}
+
+pub fn measured(profile: &Profile) -> String {
     let columns = profile.columns.iter().map(|column| &*column.key);
     let events = profile.events.iter().map(|event| &*event.key);
     let sources = profile.cgroups.values().flat_map(|cgroup| cgroup.sources()).map(|(key, _)| key);
@@ -69,7 +102,7 @@ pub fn title(profile: &Profile) -> String {
         status => format!("{key} ({})", status_text(status)),
     });
     let what = described.collect::<Vec<_>>().join(", ");
-    format!("{}{}", if what.is_empty() { "profile" } else { &what }, over(profile))
+    if what.is_empty() { "profile".into() } else { what }
 }
 
 /// ` over 2.00 s`, if the duration is known.

@@ -73,7 +73,7 @@ pub fn write(profile: &Profile, view: &View, measure: Measure, out: &mut dyn Wri
         }
         By::Thread => table(By::Thread, threads(profile), ROWS)?,
         By::Process => table(By::Process, processes(profile), ROWS)?,
-        By::Cgroup => {}
+        By::Cgroup | By::Time => {}
     }
     if estimates {
         let scaled = profile.events.iter().any(|event| event.scaled);
@@ -157,6 +157,7 @@ impl Ranking<'_> {
             By::Thread => (&["share"], "thread"),
             By::Process => (&["share"], "process"),
             By::Cgroup => (&["share"], "cgroup"),
+            By::Time => (&["share"], "time"),
         };
         // Beside a weight, the count tells few slow samples from many quick ones, unless it mixes several sources.
         let weighted = profile.stacks.keys().any(|stack| stack.weight_page.is_some());
