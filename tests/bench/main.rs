@@ -12,10 +12,11 @@ mod runtimes;
 mod sampling;
 mod scale;
 mod servers;
+mod slices;
 mod switches;
 mod waits;
 
-const ON_THE_HOST: [(&str, fn()); 15] = [
+const ON_THE_HOST: [(&str, fn()); 16] = [
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
     ("derive", sampling::deriving_rules),
@@ -29,6 +30,7 @@ const ON_THE_HOST: [(&str, fn()); 15] = [
     ("crowd", scale::crowd),
     ("growth", scale::growth),
     ("page", scale::page),
+    ("slices", slices::all),
     ("frames", runtimes::time_per_frame),
     ("services", runtimes::services),
 ];

@@ -97,7 +97,7 @@ pub fn record_redis() {
 /// `profiler serve` on loopback.
 pub struct Agent {
     pub tool: Tool,
-    port: u16,
+    pub port: u16,
     pub folder: TempDir,
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::{self, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -22,8 +23,9 @@ impl Container {
     /// Runs `args` in an empty root with these mounts, and returns once its program is running.
     pub fn start(runtime: &str, args: &[&str], mounts: Vec<Value>, namespaces: &[&str]) -> Self {
         let bundle = tempfile::tempdir().expect("a temporary folder");
-        let (name, cgroup) =
-            (format!("profiler-test-{}-box", process::id()), format!("/profiler-test-{}", process::id()));
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let own = format!("profiler-test-{}-{}", process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+        let (name, cgroup) = (format!("{own}-box"), format!("/{own}"));
         fs::create_dir_all(bundle.path().join("root/dev")).expect("a folder in the bundle");
         let system = [("/proc", "proc"), ("/dev", "tmpfs"), ("/tmp", "tmpfs")];
         let system = system.map(|(path, kind)| json!({"destination": path, "type": kind, "source": kind}));

@@ -15,6 +15,7 @@ pub mod services;
 pub mod sources;
 mod stacks;
 mod test_pmu;
+pub mod time;
 mod verifier;
 pub mod waits;
 

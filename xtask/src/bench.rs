@@ -12,7 +12,7 @@ use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
 use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 17] = [
+const ROWS: [&str; 18] = [
     "sample",
     "start",
     "derive",
@@ -26,6 +26,7 @@ const ROWS: [&str; 17] = [
     "crowd",
     "growth",
     "page",
+    "slices",
     "frames",
     "services",
     "maps",

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+use profiler_tests::time::assert_tiling;
 use profiler_tests::{Agent, Cgroup, Run, profiler, wait_until, workload};
 
 #[test]
@@ -36,7 +37,9 @@ fn files(folder: &Path) -> BTreeSet<PathBuf> {
 fn files_follow_the_wall_clock_when_it_is_set() {
     const DAY: Duration = Duration::from_hours(24);
     let (cgroup, folder) = (Cgroup::new("clock"), tempfile::tempdir().unwrap());
-    let mut agent = Agent::on(&cgroup, &["--interval=300ms", "--output-dir", folder.path().to_str().unwrap()]);
+    let _busy = cgroup.spawn(&mut Command::new(workload("busy")));
+    let flags = ["--interval=300ms", "--slice=100ms", "--output-dir", folder.path().to_str().unwrap()];
+    let (mut agent, began) = (Agent::on(&cgroup, &flags), now());
     for time in [now() + DAY, now()] {
         set_clock(time);
         // One may have been on its way.
@@ -51,6 +54,11 @@ fn files_follow_the_wall_clock_when_it_is_set() {
     }
     agent.stop();
     assert!(["jumped forward", "jumped back"].iter().all(|way| agent.stderr().contains(way)));
+    // The first seconds were recorded twice.
+    let edges = [began, began + Duration::from_millis(550), now(), began + DAY + Duration::from_millis(450)];
+    let mut edges = edges.map(|edge| format!("@{:.3}", edge.as_secs_f64()));
+    edges.sort();
+    assert!(assert_tiling(folder.path(), &edges, "UTC") >= 2);
 }
 
 #[test]

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 /// Chromium reads commands from descriptor 3 and answers on 4.
 const START: &str = "exec chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --window-size=1280,2000 \
-    --disable-background-networking --disable-component-update --no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND' \
+    --disable-background-networking --disable-component-update --no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' \
     --remote-debugging-pipe --user-data-dir=\"$0\" 3<&0 4>&1 </dev/null >/dev/null 2>&1";
 
-const IS_DRAWN: &str = "document.documentElement?.dataset.readyMs > 0";
+const IS_DRAWN: &str = "document.documentElement?.dataset.readyMs > 0 && document.body.ariaBusy === 'false'";
 
 pub struct Browser {
     process: Guard,
@@ -31,12 +31,20 @@ impl Browser {
 
     /// Opens `page`, and waits until the expression `is_ready` is true.
     pub fn open_until(page: &Path, is_ready: &str) -> Self {
+        Self::visit_until(format!("file://{}", page.display()), is_ready)
+    }
+
+    /// Opens the page at `url`, which is a file's or on loopback.
+    pub fn visit(url: String) -> Self {
+        Self::visit_until(url, IS_DRAWN)
+    }
+
+    fn visit_until(url: String, is_ready: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new("sh");
         let mut process =
             Guard::spawn(command.args(["-c", START]).arg(folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()));
         let answers = BufReader::new(process.stdout.take().unwrap());
-        let url = format!("file://{}", page.display());
         let mut browser = Self { process, answers, session: None, events: Vec::new(), url, _folder: folder };
         let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].take();
         let mut attached = browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}));
@@ -56,6 +64,12 @@ impl Browser {
             self.assert_quiet();
             self.eval(expression) == true
         });
+    }
+
+    /// Waits until the page shows what its address asks for.
+    #[track_caller]
+    pub fn settle(&mut self) {
+        self.wait_for(IS_DRAWN);
     }
 
     /// Loads the page afresh, with this end to its address.
@@ -120,6 +134,21 @@ impl Browser {
         self.click_at(selector, 0.5, 8);
     }
 
+    /// Drags across an element, from one share of its width to another.
+    pub fn drag(&mut self, selector: &str, [from, to]: [f64; 2]) {
+        let place = self.eval(&format!(
+            "{{ const found = document.querySelector({}); found.scrollIntoView({{block: 'nearest'}});
+                const box = found.getBoundingClientRect(); [box.x, box.width, box.y + 40] }}",
+            json!(selector)
+        ));
+        let [left, width, y] = [0, 1, 2].map(|index| place[index].as_f64().unwrap());
+        for (kind, share) in [("mousePressed", from), ("mouseMoved", to), ("mouseReleased", to)] {
+            let event = json!({"type": kind, "x": left + width * share, "y": y, "button": "left", "clickCount": 1});
+            self.call("Input.dispatchMouseEvent", event);
+        }
+        self.settle();
+    }
+
     /// Presses each key: a character, or a name such as `Enter`.
     pub fn press(&mut self, keys: &[&str]) {
         for &key in keys {
@@ -139,13 +168,16 @@ impl Browser {
         }
     }
 
-    /// Checks that the page logged nothing, threw nothing, and asked for nothing but itself.
+    /// Checks that the page logged nothing, threw nothing, and asked for nothing but itself and its agent.
     #[track_caller]
     pub fn assert_quiet(&self) {
         let is_noise = |event: &&Value| match event["method"].as_str().unwrap_or_default() {
             "Runtime.exceptionThrown" | "Runtime.consoleAPICalled" | "Log.entryAdded" => true,
             "Network.requestWillBeSent" => {
-                ![&*self.url, "data:,"].iter().any(|url| event["params"]["request"]["url"] == *url)
+                let (asked, own) =
+                    (event["params"]["request"]["url"].as_str().unwrap(), self.url.split('#').next().unwrap());
+                let agent = own.split_once("127.0.0.1:").map(|(_, port)| format!("127.0.0.1:{port}"));
+                ![own, "data:,"].contains(&asked) && !agent.is_some_and(|agent| asked.contains(&agent))
             }
             _ => false,
         };

@@ -17,4 +17,5 @@ mod promises;
 mod report;
 mod standalone;
 mod symbol_worker;
+mod time;
 mod waits;

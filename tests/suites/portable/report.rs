@@ -62,6 +62,23 @@ fn a_file_of_format_version_1_is_read_in_full() {
 }
 
 #[test]
+fn a_file_of_format_version_2_is_read_in_full() {
+    let folder = Folder::new();
+    fs::write(folder.path("2.pb.gz"), include_bytes!("../../data/format-2.pb.gz")).unwrap();
+    let read = folder.json("2.pb.gz --by time");
+    assert!(includes(&read.json, &Profile::parse(include_str!("../../data/format-2.json")).json), "{}", read.stdout);
+}
+
+#[test]
+fn a_file_of_format_version_1_is_one_slice() {
+    let folder = Folder::new();
+    let slices = folder.json("saved.pb.gz --by time").json["slices"].take();
+    assert_eq!((slices.as_array().unwrap().len(), &slices[0]["values"]["cycles"]), (1, &1_000_000.into()));
+    let inside = Run::of(folder.report("saved.pb.gz --since 2026-03-01T12:30:01Z").env("TZ", "UTC")).stderr;
+    assert!(inside.contains("lies in the slice from 2026-03-01 12:30:00 to 12:30:02 UTC"), "{inside}");
+}
+
+#[test]
 fn files_add_up_and_narrow() {
     let folder = Folder::new();
     let twice = folder.json("saved.pb.gz saved.pb.gz");

@@ -101,19 +101,20 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
         (&stack.cgroup, stack.pid, stack.tid, &stack.comm, &stack.frames, stack.weight_page)
     });
     let kinds = profile.kinds();
-    let mut used: Vec<FrameId> = Vec::new();
+    // So does putting the frames of one file and one function next to each other, which also orders their names.
     let mut ids = vec![0; profile.frames.len()];
+    let is_new = |frame: &&FrameId| std::mem::replace(&mut ids[frame.0 as usize], 1) == 0;
+    let mut used = Vec::from_iter(rows.iter().flat_map(|(stack, _)| &*stack.frames).filter(is_new).copied());
+    // pprof treats the first mapping as the main program, so add a file that is not a shared library first.
+    let is_program = |place: &&Place| matches!(place, Place::File { module, .. } if !module.path.contains(".so"));
+    if let Some(program) = used.iter().map(|&id| &profile.frame(id).place).find(is_program) {
+        tables.place(program);
+    }
+    used.sort_by_cached_key(|&id| position(profile.frame(id)));
+    (1..).zip(&used).for_each(|(id, frame)| ids[frame.0 as usize] = id);
     for (stack, sums) in rows {
-        let mut location = |&frame: &FrameId| {
-            let id = &mut ids[frame.0 as usize];
-            if *id == 0 {
-                used.push(frame);
-                *id = used.len() as u64;
-            }
-            *id
-        };
         let sample = proto::Sample {
-            locations: stack.frames.iter().rev().map(&mut location).collect(),
+            locations: stack.frames.iter().rev().map(|frame| ids[frame.0 as usize]).collect(),
             values: [sums.samples].into_iter().chain(sums.values.iter().copied()).collect(),
             labels: tables.labels(profile, stack),
             slices: slices::write_row(sums, &kinds),
@@ -125,11 +126,6 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
         }
     }
 
-    // pprof treats the first mapping as the main program, so add a file that is not a shared library first.
-    let is_program = |place: &&Place| matches!(place, Place::File { module, .. } if !module.path.contains(".so"));
-    if let Some(program) = used.iter().map(|&id| &profile.frame(id).place).find(is_program) {
-        tables.place(program);
-    }
     for (id, &frame) in (1..).zip(&used) {
         message::encode(field::LOCATION, &tables.location(id, profile.frame(frame)), &mut buffer);
     }
@@ -147,6 +143,12 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     out.write_all(&buffer)?;
     out.finish()?;
     Ok(())
+}
+
+/// What frames are ordered by in a file.
+fn position(frame: &Frame) -> impl Ord {
+    let in_file = if let Place::File { module, offset } = &frame.place { Some((&*module.path, *offset)) } else { None };
+    (frame.kind(), in_file, frame.symbols.first().map(|symbol| (symbol.file.as_deref(), &*symbol.name, symbol.line)))
 }
 
 fn type_name(column: &Column) -> &str {

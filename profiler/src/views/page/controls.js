@@ -38,6 +38,8 @@ export class TimeControls {
     this.go = go;
     this.timeline = timeline;
     this.agent = agent;
+    /** @type {Times | undefined} */
+    this.times = undefined;
     const setRange = (/** @type {number} */ start, /** @type {number} */ end) => {
       go({ range: [Math.max(0, start, end - LONGEST_RANGE_MS), end].map(Math.round).map(isoTime).join("/") });
     };
@@ -71,7 +73,8 @@ export class TimeControls {
   }
 
   /** @param {Times} times */
-  show({ window: chosen, base, range }) {
+  show(times) {
+    const { window: chosen, base, range } = (this.times = times);
     const length = range ?? (chosen ? NaN : USUAL_RANGE_MS);
     const options = [...RANGES].map(
       ([text, words]) => new Option(`Last ${words}`, text, false, lengthMs(text) === length),

@@ -74,6 +74,18 @@ export function bucketBounds(index) {
   return [low, low + width - 1];
 }
 
+/** A round length of time. @param {number} ms */
+export function length(ms) {
+  const units = /** @type {const} */ ([
+    [3_600_000, "h"],
+    [60_000, "min"],
+    [1000, "s"],
+    [1, "ms"],
+  ]);
+  const [size, name] = units.find(([size]) => ms % size === 0) ?? units[3];
+  return `${ms / size} ${name}`;
+}
+
 /** @param {number} value */
 function twoDigits(value) {
   return String(value).padStart(2, "0");

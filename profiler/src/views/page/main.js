@@ -71,6 +71,11 @@ function showPage(next) {
   showHeader(page);
   part("figures").hidden = part("summary").hidden = part("notes").hidden = false;
   part("containers-section").hidden = page.cgroups.every((group) => group.path === "[unknown]");
+  // Histograms lead to the code only where they are what the graph is about. Otherwise they would keep it far from the chart.
+  const leadsToCode = page.rows.process.length === 0 || page.rows.page.some((weights) => weights >= 0);
+  if (leadsToCode !== (part("histograms").nextElementSibling !== null)) {
+    part("figures").insertBefore(part("histograms"), leadsToCode ? part("flame-section") : null);
+  }
   part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
   keepingFocus(showAll);
   if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
@@ -81,8 +86,8 @@ function showPage(next) {
 /** @param {Times} times */
 function showTimes(times) {
   const container = addressFields().get("container") ?? "";
-  timeline.show(times, { container, value: page.columns[choice.column].key }, page.columns);
-  keepingFocus(() => timeControls.show(times));
+  timeline.show(times, { container, value: page.columns[choice.column].key }, page);
+  if (times !== timeControls.times) keepingFocus(() => timeControls.show(times));
 }
 
 /** Shows what the address asks for. Figures of another window than that are never left standing. */
@@ -139,7 +144,7 @@ async function refresh() {
   if (own !== visit) return;
   if (chart && !isChoosing()) timeline.adopt(chart, range, isHeld());
   if (next && !isHeld()) showPage(next);
-  timeline.draw();
+  showTimes(times);
   showState(isHeld() ? "held" : "live");
 }
 

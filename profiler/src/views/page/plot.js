@@ -6,7 +6,10 @@ import { amount, localTime } from "./format.js";
 /** @typedef {{name: string, path: string, colour: string, values: Float64Array[]}} Layer */
 
 const PLOT_HEIGHT = 64;
-const LEAST_TICK_WIDTH = 92;
+const LEAST_TICK_WIDTH = 76;
+/** Of more containers than these, one has a colour of its own only if it reaches this share of a plot's height. */
+const FEW_TRACKS = 7;
+const LEAST_HEIGHT = 0.1;
 const TICK_SECONDS = [
   0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800,
 ];
@@ -89,4 +92,20 @@ export function timeTicks(domain, width) {
     labels.push(element("span", { style: `left: ${100 * placeIn(domain, ms)}%` }, text));
   }
   return labels;
+}
+
+/** The paths of the containers that can be made out in some plot, the most prominent first. Of a few, those are all. @param {Chart} chart */
+export function prominent(chart) {
+  const tops = bySlice(chart, chart.tracks).map((sums) => sums.reduce((a, b) => Math.max(a, b), 1));
+  const height = (/** @type {number[]} */ pairs, /** @type {number} */ value) => {
+    const isDrawn = chart.values[value].key !== "samples" || chart.values.length === 1;
+    return isDrawn
+      ? pairs.reduce((most, figure, at) => (at % 2 === 1 ? Math.max(most, figure) : most), 0) / tops[value]
+      : 0;
+  };
+  const tracks = chart.tracks.map(({ path, values }) => ({ path, height: Math.max(...values.map(height)) }));
+  const seen = tracks.filter(
+    ({ path, height }, rank) => path && (height >= LEAST_HEIGHT || rank < 3 || tracks.length <= FEW_TRACKS),
+  );
+  return seen.sort((a, b) => b.height - a.height).map(({ path }) => path);
 }

@@ -2,8 +2,8 @@
 
 import { TRACK_COLOURS, darkScheme, trackColour } from "./colours.js";
 import { button, element, keepingFocus, part, typed } from "./dom.js";
-import { amount, around, timeRange } from "./format.js";
-import { bySlice, drawPlot, overlay, timeTicks } from "./plot.js";
+import { amount, around, length, timeRange } from "./format.js";
+import { bySlice, drawPlot, overlay, prominent, timeTicks } from "./plot.js";
 import { isoTime, spanFields } from "./source.js";
 
 /** @typedef {import("./plot.js").Layer} Layer */
@@ -32,6 +32,8 @@ export class Timeline {
     /** From where a drag began to where it is, or the same for the keys. @type {Span | undefined} */
     this.marked = undefined;
     this.isDragging = false;
+    /** The time that the figures below are of. @type {Span | undefined} */
+    this.shown = undefined;
     this.listen(part("plots"));
     darkScheme.addEventListener("change", () => this.draw());
     addEventListener("resize", () => this.draw());
@@ -116,8 +118,9 @@ export class Timeline {
     const chosen = this.markedWindow();
     const compare = typed("compare", HTMLButtonElement);
     const asBase = (isBase || compare.ariaPressed === "true") && this.times.window !== undefined;
+    if (this.isDragging) this.mark(undefined);
     this.isDragging = false;
-    if (!chosen) return this.mark(undefined);
+    if (!chosen) return;
     compare.ariaPressed = "false";
     const hasStacks = !asBase && key !== this.chosen.value && this.columns.some((column) => column.key === key);
     // The agent's chart would move on, and a link would not show the same.
@@ -138,6 +141,7 @@ export class Timeline {
     const window = this.markedWindow();
     part("marks").replaceChildren(
       ...gaps,
+      ...(this.shown && !times.window && this.isOfAgent ? [overlay(domain, this.shown, "shown", "shown below")] : []),
       ...(times.base ? [overlay(domain, times.base, "base", "base")] : []),
       ...(times.window ? [overlay(domain, times.window, "window", times.base ? "new" : "")] : []),
       ...(window ? [overlay(domain, window, "marked")] : []),
@@ -146,9 +150,13 @@ export class Timeline {
   }
 
   hint() {
-    const slice = this.chart.slice_ms > 0 ? `A bar is ${amount(this.chart.slice_ms * 1e6, "ns")}. ` : "";
-    const gaps = this.chart.covered.length > 1 ? " Hatched time was not recorded." : "";
-    return this.chart.notes[0] ?? `${slice}The chart is from ${timeRange(this.domain)}.${gaps}`;
+    const [start, end] = this.domain;
+    const slice = this.chart.slice_ms > 0 ? ` A bar is ${length(this.chart.slice_ms)}.` : "";
+    const gaps = this.chart.covered.length > 1 ? " Gaps are hatched." : "";
+    return (
+      this.chart.notes[0] ??
+      `${timeRange([Math.floor(start / 1000) * 1000, Math.ceil(end / 1000) * 1000])}.${slice}${gaps}`
+    );
   }
 
   /** The marked slices' figures. @param {Span} window */
@@ -178,11 +186,8 @@ export class Timeline {
     ];
     this.domain = whole && start < end ? [start, end] : (asked ?? [Date.now() - 60_000, Date.now()]);
     if (keepsLayout) return;
-    // A container keeps its colour for as long as it is among the busiest.
-    const busiest = chart.tracks
-      .map(({ path }) => path)
-      .filter(Boolean)
-      .slice(0, TRACK_COLOURS);
+    // A container keeps its colour for as long as it stands out.
+    const busiest = prominent(chart).slice(0, TRACK_COLOURS);
     const fresh = busiest.filter((path) => !this.coloured.includes(path));
     const stay = (/** @type {string} */ path) => (busiest.includes(path) ? path : (fresh.shift() ?? ""));
     this.coloured = Array.from({ length: TRACK_COLOURS }, (_, colour) => stay(this.coloured[colour]));
@@ -191,9 +196,9 @@ export class Timeline {
     this.keys = keys.filter((key) => key !== "samples" || keys.length === 1);
   }
 
-  /** @param {Times} times @param {{container: string, value: string}} chosen @param {Column[]} columns */
-  show(times, chosen, columns) {
-    Object.assign(this, { times, chosen, columns });
+  /** @param {Times} times @param {{container: string, value: string}} chosen @param {Page} page */
+  show(times, chosen, { columns, covered }) {
+    Object.assign(this, { times, chosen, columns, shown: covered.length > 0 ? around(covered) : undefined });
     this.draw();
   }
 

@@ -37,7 +37,7 @@ pub fn prepare(profile: &mut Profile, view: &View) -> Result<()> {
 pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> {
     let chart = Chart::of(profile);
     let value = chosen(&chart, view)?;
-    rows(&chart, value, &busiest(profile, &chart.values[value].key), view, out)
+    rows(&chart, value, &busiest(profile, &chart.values[value].key, &chart.totals(value)), view, out)
 }
 
 /// The whole report for a `chart` that comes without stacks.
@@ -66,8 +66,8 @@ fn chosen(chart: &Chart, view: &View) -> Result<usize> {
     })
 }
 
-/// For each slice, the function that has most of the value with this `key`, after its share.
-fn busiest(profile: &Profile, key: &str) -> Vec<String> {
+/// For each slice, the function that has most of the value with this `key`, after its share of the slice's total.
+fn busiest(profile: &Profile, key: &str, totals: &[u64]) -> Vec<String> {
     let Some(measure) = profile.measure(Some(key)) else { return Vec::new() };
     let (functions, mut slices) = (Functions::of(profile), vec![BTreeMap::<u32, u64>::new(); profile.timeline.len()]);
     let is_of_waits = profile.is_latency() || sources::is_of_spans(key);
@@ -78,11 +78,11 @@ fn busiest(profile: &Profile, key: &str) -> Vec<String> {
             add(slices[slice as usize].entry(function).or_default(), value);
         }
     }
-    let text = |values: BTreeMap<u32, u64>| {
+    let text = |values: BTreeMap<u32, u64>, total| {
         let (&function, &most) = values.iter().max_by_key(|(_, value)| **value)?;
-        Some(format!("{:>6} {}", share(most, sum(values.values().copied())), functions.name(function)))
+        Some(format!("{:>6} {}", share(most, total), functions.name(function)))
     };
-    slices.into_iter().map(|values| text(values).unwrap_or_default()).collect()
+    slices.into_iter().zip(totals).map(|(values, &total)| text(values, total).unwrap_or_default()).collect()
 }
 
 fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut dyn Write) -> Result<()> {
@@ -139,7 +139,10 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
             );
         }
         reached_ns = reached_ns.max(span.end_ns);
-        let figures = shown.iter().map(|&index| amount(totals[index][slice], &chart.values[index].unit));
+        let figures = shown.iter().map(|&index| match (totals[index][slice], &chart.values[index]) {
+            (0, ChartValue { is_level: true, .. }) => "-".into(),
+            (total, value) => amount(total, &value.unit),
+        });
         let bar = "█".repeat(((height(slice) / highest * BAR as f64).round() as usize).min(BAR));
         let last = format!("{bar:BAR$} {}", busiest.get(slice).map_or("", String::as_str));
         grid.row([label(round_ns), amount(recorded_ns[slice], "ns")].into_iter().chain(figures).chain([last]));
