@@ -39,9 +39,15 @@ fn sums(profile: &Profile) -> BTreeMap<String, u64> {
         let counts = ["total", "read", "outside", "enabled_ns", "running_ns"];
         counts.into_iter().for_each(|count| put(format!("{} {count}", event["key"]), &event[count]));
     }
+    let is_level = |key: &str| {
+        json["columns"].as_array().expect("columns").iter().any(|it| it["key"] == key && it["kind"].is_string())
+    };
     for stack in profile.stacks() {
         let row = format!("{:?}", (stack.cgroup, stack.pid, stack.comm, &stack.frames));
-        entries(&stack.json["values"]).iter().for_each(|(key, value)| put(format!("{row} {key}"), value));
+        entries(&stack.json["values"])
+            .iter()
+            .filter(|(key, _)| !is_level(key))
+            .for_each(|(key, value)| put(format!("{row} {key}"), value));
         put(row, &stack.json["samples"]);
     }
     for cgroup in json["cgroups"].as_array().expect("cgroups") {
@@ -72,7 +78,7 @@ pub fn assert_tiling(saved: &Path, edges: &[String], zone: &str) -> usize {
         let since = index.checked_sub(1).map(|before| format!("--since={}", edges[before]));
         let until = edges.get(index).map(|edge| format!("--until={edge}"));
         let run = Run::of(report(saved).env("TZ", zone).args(since).args(until).arg("--format=json"));
-        if !run.stderr.contains("no slice of any file began") {
+        if !run.stderr.contains("no file's capture began a slice") {
             assert!(!run.stdout.is_empty(), "{}", run.stderr);
             sums(&run.profile()).into_iter().for_each(|(name, value)| *together.entry(name).or_default() += value);
             with_any += 1;

@@ -58,9 +58,13 @@ fn last_minute(snapshot: &Snapshot) -> Arc<Profile> {
 }
 
 impl Past {
-    /// The files that have some of `window`, unless they hold too much.
     fn files(&self, window: Window) -> Result<Files, Refusal> {
-        let files = Files::of_agent(self.directory.as_deref(), window).map_err(failure)?.narrowed();
+        Files::of_agent(self.directory.as_deref(), window).map_err(failure)
+    }
+
+    /// Those of `files` that have some of their window, unless they hold too much.
+    fn within_limit(files: Files) -> Result<Files, Refusal> {
+        let files = files.narrowed();
         let bytes = sum(files.found.iter().filter_map(|file| Some(file.path.metadata().ok()?.len())));
         if bytes > MOST_FILE_BYTES {
             let [bytes, limit] = [bytes, MOST_FILE_BYTES].map(|bytes| amount(bytes, "bytes"));
@@ -73,7 +77,9 @@ impl Past {
     }
 
     fn window(&self, window: Window, snapshot: &Snapshot) -> Result<Profile, Refusal> {
-        let (files, mut all, mut count) = (self.files(window)?, BoundedSum::default(), 0);
+        let files = self.files(window)?;
+        let (unsaved, files) = (unsaved(&files, snapshot), Self::within_limit(files)?);
+        let (mut all, mut count) = (BoundedSum::default(), 0);
         let (mut notes, mut add) = (Vec::new(), |mut part: Profile| {
             part.forget_slices();
             all.add(&part, self.stack_bytes);
@@ -85,7 +91,7 @@ impl Past {
                 Err(error) => notes.extend(notes.is_empty().then(|| format!("some time is left out: {error:#}"))),
             }
         }
-        unsaved(&files, snapshot).filter_map(|piece| part_in(piece.clone(), window)).for_each(add);
+        unsaved.into_iter().filter_map(|piece| part_in(piece.clone(), window)).for_each(add);
         if count == 0 {
             let asked = range(window.since.unwrap_or(0), window.until.unwrap_or_else(crate::clock_time::now_ns));
             let hint = if self.directory.is_some() {
@@ -99,6 +105,8 @@ impl Past {
             ));
         }
         let mut profile = all.finish();
+        // As in `report`, a time that was recorded twice counts once.
+        profile.duration_ns = sum(profile.covered().iter().map(|span| span.length_ns()));
         notes.into_iter().for_each(|note| profile.note(note));
         Ok(profile)
     }
@@ -124,7 +132,7 @@ impl Past {
     }
 
     pub fn chart(&self, window: Window, snapshot: &Snapshot) -> Result<page::Chart, Refusal> {
-        let files = Files::of_agent(self.directory.as_deref(), window).map_err(failure)?;
+        let files = self.files(window)?;
         let mut all = ChartSum::new(CHART_SLICES);
         let notes = files.add_charts(&mut all, Instant::now() + CHART_TIME);
         for piece in unsaved(&files, snapshot) {
@@ -143,9 +151,12 @@ impl Past {
 }
 
 /// The pieces in memory that may have some of the window of `files`, and are in none of those.
-fn unsaved<'a>(files: &'a Files, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Profile> {
+fn unsaved<'a>(files: &Files, snapshot: &'a Snapshot) -> Vec<&'a Profile> {
     let is_saved =
         |start_ns: &u64| files.found.iter().rev().any(|file| file.named_start_ms() == Some(start_ns / 1_000_000));
     let pieces = snapshot.longest().filter(move |piece| !piece.interval.get().is_some_and(is_saved));
-    pieces.map(|piece| &*piece.profile).filter(|piece| !piece.has_slices() || piece.timeline.has_any_in(files.window))
+    pieces
+        .map(|piece| &*piece.profile)
+        .filter(|piece| !piece.has_slices() || piece.timeline.has_any_in(files.window))
+        .collect()
 }

@@ -8,6 +8,9 @@ use crate::naming::Piece;
 use crate::profile::Profile;
 
 const SPAN_NS: u64 = 60_000_000_000;
+/// Short pieces are joined up to this length, and up to this size of their stacks.
+const JOINED_NS: u64 = 16_000_000_000;
+const JOINED_BYTES: usize = 8 << 20;
 /// Each request for a profile cuts the capture, and each piece has its own figures for every cgroup.
 const MOST_PIECES: usize = 64;
 const MOST_CGROUPS: usize = 4096;
@@ -70,12 +73,25 @@ impl Recent {
 
     /// All pieces as `name` gives them. They are kept that way, so none is named twice.
     pub fn named(&mut self, mut name: impl FnMut(Piece) -> Arc<Profile>) -> Vec<Named> {
-        let mut named = Vec::new();
+        let mut named = Vec::<(Named, usize)>::new();
         for Kept { piece, interval, stack_bytes } in std::mem::take(&mut self.0) {
             let profile = name(piece);
-            named.push(Named { profile: profile.clone(), interval: interval.clone() });
-            self.0.push_back(Kept { piece: Piece::Named(profile), interval, stack_bytes });
+            match named.last_mut() {
+                // A live page cuts a piece at each request, and so would crowd out the older ones.
+                Some((last, bytes))
+                    if Arc::ptr_eq(&last.interval, &interval)
+                        && last.profile.duration_ns + profile.duration_ns <= JOINED_NS
+                        && *bytes + stack_bytes <= JOINED_BYTES =>
+                {
+                    Arc::make_mut(&mut last.profile).merge(&profile);
+                    *bytes += stack_bytes;
+                }
+                _ => named.push((Named { profile, interval }, stack_bytes)),
+            }
         }
-        named
+        for &(Named { ref profile, ref interval }, stack_bytes) in &named {
+            self.0.push_back(Kept { piece: Piece::Named(profile.clone()), interval: interval.clone(), stack_bytes });
+        }
+        named.into_iter().map(|(piece, _)| piece).collect()
     }
 }

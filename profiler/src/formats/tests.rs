@@ -6,9 +6,9 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use proptest::prelude::*;
 
 use super::*;
-use crate::profile::Stack;
 use crate::profile::testing::{arbitrary, in_time};
-use crate::profile::time::{Chart, Span, Window};
+use crate::profile::time::{Chart, Resolution, Span, Timeline, Window};
+use crate::profile::{Column, Stack};
 
 fn bytes(profile: &Profile, format: Format) -> Vec<u8> {
     let mut out = Vec::new();
@@ -55,6 +55,22 @@ fn long_names_cannot_spell_out_to_any_size() {
     assert!(refusal(&unpacked(&profile)).contains("bytes of names in a stack"));
     let folded = render(&profile, Format::Folded, &View::default(), &mut Vec::new());
     assert!(folded.unwrap_err().to_string().contains("limit of 2.00 GiB"));
+}
+
+#[test]
+fn a_small_file_cannot_stand_for_huge_work_on_its_slices() {
+    let mut profile = Profile { start_ns: 1, duration_ns: 60_000, ..Profile::default() };
+    profile.timeline = Timeline::of_capture(1, profile.covered()[0]);
+    let mut endless = profile.clone();
+    endless.timeline.slice_ns = u64::MAX;
+    endless.columns.push(Column::default());
+    endless
+        .sums_mut(Stack { cgroup: "/".into(), pid: 0, tid: 0, comm: "".into(), frames: [].into(), weight_page: None })
+        .by_slice
+        .add(0, 0, 1);
+    endless.coarsen_to(Resolution { most_slices: 100, most_cells: 0 });
+    profile.samples.dropped.insert("why".repeat(10_000), 1);
+    assert!(refusal(&unpacked(&profile)).contains("expand past the limit"));
 }
 
 #[test]

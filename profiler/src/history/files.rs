@@ -52,7 +52,7 @@ impl Files {
                 ensure!(has_any, "{} holds no file that ends in {}", path.display(), ENDINGS.join(", "));
             } else {
                 files.outermost.push(path.clone());
-                files.found.push(File { path: path.clone(), may_vanish: false });
+                files.found.push(File { path: path.clone(), may_vanish: false, is_likely_earlier: false });
             }
         }
         Ok(files)
@@ -87,8 +87,12 @@ impl Files {
                 && self.window.until.is_none_or(|ns| ms <= ns / 1_000_000)
         };
         let near = names.iter().zip(&starts).filter(|(_, start)| start.is_none_or(is_near));
-        let paths = near.map(|(name, _)| directory.join(name)).filter(|path| path.is_file());
-        self.found.extend(paths.map(|path| File { path, may_vanish: true }));
+        let last_before = starts.iter().flatten().filter(|&&ms| ms < self.window.since.unwrap_or(0) / 1_000_000).max();
+        let file = |(name, start): (_, &Option<u64>)| {
+            let is_likely_earlier = start.as_ref().zip(last_before).is_some_and(|(own, last)| own < last);
+            File { path: directory.join(name), may_vanish: true, is_likely_earlier }
+        };
+        self.found.extend(near.map(file).filter(|file| file.path.is_file()));
         Ok(!names.is_empty())
     }
 
@@ -96,7 +100,7 @@ impl Files {
     pub fn narrowed(mut self) -> Self {
         let window = self.window;
         // One that begins in the window needs no look.
-        let begins_inside = |ms: u64| window.holds(ms * 1_000_000) && window.holds(ms * 1_000_000 + 999_999);
+        let begins_inside = |ms: u64| [ms, ms + 1].into_iter().all(|ms| window.holds(ms.saturating_mul(1_000_000)));
         self.found.retain(|file| {
             !window.is_set() || file.named_start_ms().is_some_and(begins_inside) || !file.is_outside(window)
         });
@@ -118,7 +122,7 @@ impl Files {
             (None, Some(all)) => format!("; the files are from {}", range(all.start_ns, all.end_ns)),
             (None, None) => String::new(),
         };
-        format!("no slice of any file began {asked}{hint}; widen --since and --until")
+        format!("no file's capture began a slice {asked}{hint}; widen --since and --until")
     }
 }
 

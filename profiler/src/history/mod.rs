@@ -22,6 +22,8 @@ pub struct File {
     pub path: PathBuf,
     /// It was found in a folder, from which `serve` removes its oldest files as it goes.
     may_vanish: bool,
+    /// Another of the agent's files began after it and before the window. So if it is damaged, that is no loss to the window.
+    is_likely_earlier: bool,
 }
 
 impl File {
@@ -44,7 +46,7 @@ impl File {
 
     fn is_outside(&self, window: Window) -> bool {
         let timeline = head(&self.path, false).timeline;
-        !timeline.is_empty() && !timeline.has_any_in(window)
+        if timeline.is_empty() { self.is_likely_earlier } else { !timeline.has_any_in(window) }
     }
 
     /// The same without stacks. A file that does not begin with its chart is read whole.

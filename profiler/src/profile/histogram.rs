@@ -57,6 +57,20 @@ impl Histogram {
         }
     }
 
+    /// The total of a source whose rows have `in_rows`, and lack the values below `min_weight`.
+    ///
+    /// That is its sum, unless a long wait lies partly in another stretch of time. The histogram then has all of that wait or none, and
+    /// only the rows have the right part. So the result is kept within what the buckets allow for the values that the rows lack.
+    pub fn total_beside(&self, in_rows: u64, min_weight: u64) -> u64 {
+        let (mut least, mut most) = (in_rows, in_rows);
+        for (&index, &count) in &self.buckets {
+            let (low, high) = bucket::bounds(index);
+            super::add(&mut least, if high < min_weight { low.saturating_mul(count) } else { 0 });
+            super::add(&mut most, if low < min_weight { high.saturating_mul(count) } else { 0 });
+        }
+        self.sum.clamp(least, most)
+    }
+
     /// A histogram of the same unit with no values.
     pub fn emptied(&self) -> Self {
         Self { unit: self.unit.clone(), ..Self::default() }
@@ -111,6 +125,16 @@ mod tests {
             let truth = values[(values.len() * thousandths).div_ceil(1000).max(1) - 1];
             prop_assert!(histogram.quantile(thousandths as f64 / 1000.0).abs_diff(truth) <= truth / 32);
             prop_assert_eq!([0.0, 1.0].map(|q| histogram.quantile(q)), [values[0], values[values.len() - 1]]);
+        }
+
+        #[test]
+        fn a_total_has_the_rows_part_of_long_waits_and_all_short_ones(
+            waits in proptest::collection::vec(0..1u64 << 30, 0..20), min_weight in 1..1u64 << 30, part in 0..1u64 << 32,
+        ) {
+            let (all, short) = (histogram(waits.clone()), waits.iter().filter(|&&ns| ns < min_weight).sum::<u64>());
+            prop_assert_eq!(all.total_beside(all.sum - short, min_weight), all.sum);
+            let near_the_threshold: u64 = waits.iter().filter(|ns| ns.abs_diff(min_weight) <= min_weight / 16).sum();
+            prop_assert!(all.total_beside(part, min_weight).abs_diff(part + short) <= short / 16 + 2 * near_the_threshold);
         }
 
         #[test]

@@ -72,6 +72,7 @@ impl Profile {
     fn merge_slices(&mut self, other: &Profile) -> Vec<u32> {
         let is_blank = self.start_ns == 0 && self.stacks.is_empty() && self.cgroups.is_empty();
         if other.has_slices() && (self.has_slices() || is_blank) {
+            self.coarsen(other.timeline.slice_ns);
             return self.timeline.merge(&other.timeline);
         }
         self.forget_slices();

@@ -271,7 +271,8 @@ impl Profile {
             for (value, column) in sums.values.iter_mut().zip(&self.columns) {
                 // A histogram has whole waits, and rows have their parts in this profile. The rows count, unless some are left out.
                 let histogram = cgroup.histograms.get(&column.key).filter(|_| column.min_weight > 0 || *value == 0);
-                let measured = histogram.map(|histogram| histogram.sum.max(*value));
+                let measured = histogram
+                    .map(|it| if column.min_weight > 0 { it.total_beside(*value, column.min_weight) } else { it.sum });
                 *value = cgroup.values.get(&column.key).copied().or(measured).unwrap_or(*value);
             }
         }

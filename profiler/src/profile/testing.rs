@@ -7,7 +7,7 @@ use profiler_common::bucket;
 use proptest::prelude::*;
 use proptest::{collection, option, sample};
 
-use super::{Column, Container, Event, Frame, Histogram, Module, Place, Profile, Stack, Symbol};
+use super::{Column, Container, Event, Frame, Histogram, Module, Place, Profile, Samples, Stack, Symbol};
 
 pub fn histogram(values: impl IntoIterator<Item = u64>) -> Histogram {
     let mut all = Histogram { unit: "ns".into(), ..Histogram::default() };
@@ -154,10 +154,13 @@ pub const START_NS: u64 = 1_800_000_000 * SECOND;
 pub fn in_time() -> impl Strategy<Value = (Profile, Vec<Profile>)> {
     let starts = sample::subsequence(Vec::from_iter(0..8), 1..5).prop_shuffle();
     (starts, collection::vec(arbitrary(), 2)).prop_map(|(starts, kinds)| {
-        let second = |(start, kind): (u64, &Profile)| Profile {
-            start_ns: START_NS + start * SECOND,
-            duration_ns: SECOND,
-            ..kind.clone()
+        let second = |(start, kind): (u64, &Profile)| {
+            // As in a capture, a sample that has a weight is counted by its histogram.
+            let unweighted =
+                kind.stacks.iter().filter(|(stack, _)| stack.weight_page.is_none()).map(|(_, sums)| sums.samples);
+            let seen = unweighted.chain(kind.cgroups.values().map(|cgroup| cgroup.histograms["runq"].count)).sum();
+            let samples = Samples { seen, kept: seen, ..Samples::default() };
+            Profile { start_ns: START_NS + start * SECOND, duration_ns: SECOND, samples, ..kind.clone() }
         };
         let (seconds, mut whole) =
             (Vec::from_iter(starts.into_iter().zip(kinds.iter().cycle()).map(second)), Profile::default());

@@ -16,7 +16,7 @@ fn slices(profile: &Profile) -> &[Value] {
 fn a_long_wait_is_in_each_slice_that_it_lasts_through() {
     let folder = tempfile::tempdir().unwrap();
     for (drains, flags, key) in
-        [("1m", ["latency", "offcpu", "--stacks"], "offcpu"), ("1s", ["record", "--wall", "-g"], "wall")]
+        [("1m", ["latency", "offcpu", "--min-weight=1ms"], "offcpu"), ("1s", ["record", "--wall", "-g"], "wall")]
     {
         let saved = folder.path().join("saved.pb.gz");
         let mut capture = profiler();
@@ -24,7 +24,7 @@ fn a_long_wait_is_in_each_slice_that_it_lasts_through() {
         Run::ok(capture.args(["--", "sleep", "2.6"]));
         let profile = Run::ok(report(&saved).args(["--by=time", "--format=json"])).profile();
         let values = Vec::from_iter(slices(&profile).iter().map(|slice| slice["values"][key].as_u64().unwrap()));
-        assert_eq!(values.iter().sum::<u64>(), profile.sum(key, |_| true));
+        assert_near(values.iter().sum(), profile.sum(key, |_| true), 1.0);
         let whole = values.iter().filter(|&&ns| ns.abs_diff(SECOND_NS / 2) < SECOND_NS / 100).count();
         assert!(whole >= 4 && values.iter().all(|&ns| ns < SECOND_NS * 55 / 100), "{key}: {values:?}");
     }
@@ -91,6 +91,20 @@ fn many_files_give_the_same_totals_by_time_from_their_heads() {
     let (of_heads, of_stacks) = (by_time(&["-G", cgroup.path()]), by_time(&["--ignore=no_such_function"]));
     assert!(of_heads.0 && !of_stacks.0 && of_heads.1.len() >= 3);
     assert_eq!(of_heads.1, of_stacks.1);
+}
+
+#[test]
+fn what_a_file_has_is_not_counted_again_from_memory() {
+    let (cgroup, folder) = (Cgroup::new("once"), tempfile::tempdir().unwrap());
+    let _busy = cgroup.spawn(&mut Command::new(workload("busy")));
+    let agent = Agent::on(&cgroup, &["--slice=off", "--interval=3s", "--output-dir", folder.path().to_str().unwrap()]);
+    // Each request cuts a piece, which in memory is a slice of its own.
+    wait_until("a file is saved", || agent.get("/").status == 200 && folder.path().read_dir().unwrap().count() > 0);
+    let file = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).min().unwrap();
+    let start = Run::ok(report(&file).arg("--format=json")).profile().json["start_ns"].as_f64().unwrap() / 1e9;
+    let status =
+        |from: f64| agent.get(&format!("/page/data?since=@{:.3}&until=@{:.3}", start + from, start + 2.5)).status;
+    assert_eq!([status(-0.1), status(0.1)], [200, 404]);
 }
 
 #[test]

@@ -12,7 +12,9 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::sources::Cost;
-use profiler_common::sources::memory::{Backlog, FILTER_WORDS, IN_HUGE_PAGE, STORM_GAP, event, next_gap, pool, verdict};
+use profiler_common::sources::memory::{
+    Backlog, FILTER_WORDS, IN_HUGE_PAGE, STORM_GAP, event, next_gap, pool, verdict,
+};
 use profiler_common::tables::RowKey;
 
 use super::{add_sample, moves, remove_sample, state};

@@ -68,6 +68,8 @@ pub struct RawInterval {
     path_bytes: usize,
     /// Of its series.
     cells: usize,
+    /// The latest time for which anything was entered.
+    reached_ns: u64,
     /// By source: the column of its weight.
     weight_columns: Vec<Option<usize>>,
     /// By counter.
@@ -123,6 +125,7 @@ impl RawInterval {
             row_bytes: 0,
             path_bytes: 0,
             cells: 0,
+            reached_ns: 0,
             weight_columns,
             event_columns,
             max_stacks,

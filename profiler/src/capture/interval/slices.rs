@@ -120,6 +120,7 @@ impl RawInterval {
     pub fn limit_slices(&mut self, whole: Span) {
         const LEAST_CELLS: usize = 1 << 16;
         let most_cells = (self.stack_bytes / 4 / size_of::<Cell>()).max(LEAST_CELLS);
+        self.reached_ns = whole.end_ns;
         let short_ns = self.profile.timeline.slice_ns;
         let count = |slice_ns: u64| (whole.end_ns / slice_ns - whole.start_ns / slice_ns + 1) as usize;
         if short_ns == 0 || count(short_ns) <= MOST_SLICES && (self.cells <= most_cells || count(short_ns) <= 2) {
@@ -145,7 +146,8 @@ impl RawInterval {
         if slice_ns == 0 {
             return;
         }
-        profile.timeline = Timeline::of_capture(slice_ns, whole);
+        // A drain that failed half-way has entered values after the last one that ended.
+        profile.timeline = Timeline::of_capture(slice_ns, Span { end_ns: whole.end_ns.max(self.reached_ns), ..whole });
         if slice_ns > asked_ns {
             let length = amount(slice_ns, "ns");
             profile

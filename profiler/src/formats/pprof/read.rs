@@ -14,7 +14,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use super::proto::{self, field, label};
 use super::{foreign, slices};
 use crate::formats::load::{self, MOST_COLUMNS, MOST_DEPTH, MOST_RECORDS, NO_CGROUP};
-use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Sums, Symbol};
+use crate::profile::{Cgroup, Frame, FrameId, Module, Place, Profile, Stack, Sums, Symbol};
 
 const MOST_RECORD_BYTES: usize = 1 << 20;
 const MOST_STACK_BYTES: usize = 16 << 20;
@@ -187,7 +187,18 @@ impl Reader<'_> {
         if let Some(record) = records(field::TIMELINE).last() {
             self.profile.timeline = slices::read_timeline(Message::decode(record).map_err(damaged)?)?;
         }
-        for record in records(field::FIGURE) {
+        let figures = Vec::from_iter(records(field::FIGURE));
+        // Cutting a window divides each of these among the slices.
+        let Profile { timeline, samples, events, cgroups, .. } = &self.profile;
+        let of_cgroup = |it: &Cgroup| {
+            1 + it.values.len() + it.waited_behind.len() + it.block_waited_behind.len() + it.oom_kills.len()
+        };
+        let divided = samples.dropped.keys().map(|reason| 128 + reason.len()).sum::<usize>()
+            + 8 * events.len()
+            + timeline.covered.len()
+            + cgroups.values().map(of_cgroup).sum::<usize>();
+        self.charge(divided.saturating_mul(timeline.len()))?;
+        for record in figures {
             let saved = proto::Figure::decode(record).map_err(damaged)?;
             let (figure, series) = slices::read_figure(&saved, self.profile.timeline.len())?;
             let cgroup = self.profile.cgroups.get_mut(&*saved.cgroup).ok_or_else(|| damaged("a cgroup is missing"))?;

@@ -50,7 +50,7 @@ pub fn read_timeline(proto::Timeline { slice_ns, slices, covered }: proto::Timel
 
 pub fn write_row(sums: &Sums, kinds: &[Kind]) -> Vec<u64> {
     let (mut numbers, mut before) = (Vec::new(), 0);
-    let mut slices = sums.by_slice.cells().chunk_by(|a, b| a.slice == b.slice).peekable();
+    let mut slices = sums.by_slice.by_slice().peekable();
     while let Some(cells) = slices.next() {
         numbers.push(distance(&mut before, cells[0].slice));
         if slices.peek().is_some() {

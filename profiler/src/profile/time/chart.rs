@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Figure, Series, Span, Timeline, Window, part};
-use crate::profile::{Cgroup, Container, Kind, Profile, Status, is_within};
+use super::{Cell, Figure, Series, Span, Timeline, Window, part};
+use crate::profile::{Cgroup, Container, Histogram, Kind, Profile, Status, is_within};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChartValue {
@@ -73,13 +73,18 @@ impl Chart {
             raise(track.series.entry(samples).or_default(), weighed.of(part::SUM));
             for (index, value) in chart.values.iter().enumerate() {
                 let own = track.series.entry(index).or_default();
-                let lacks_stacks =
-                    profile.columns.iter().any(|column| column.key == value.key && column.min_weight > 0);
+                let min_weight = profile.columns.iter().find(|it| it.key == value.key).map_or(0, |it| it.min_weight);
                 match (cgroup.by_slice.get(&Figure::Level(value.key.clone())), cgroup.histogram_series(&value.key)) {
                     (Some(level), _) => own.clone_from(level),
-                    (_, Some(histogram)) if lacks_stacks || own.cells().is_empty() => {
-                        raise(own, histogram.of(part::SUM))
+                    (_, Some(histogram)) if min_weight > 0 => {
+                        let in_rows = BTreeMap::from_iter(own.of(part::SUM));
+                        let total = |cells: &[Cell]| {
+                            let in_rows = in_rows.get(&cells[0].slice).copied().unwrap_or(0);
+                            (cells[0].slice, Histogram::default().of_cells(cells).total_beside(in_rows, min_weight))
+                        };
+                        raise(own, histogram.by_slice().map(total));
                     }
+                    (_, Some(histogram)) if own.cells().is_empty() => raise(own, histogram.of(part::SUM)),
                     _ => {}
                 }
             }
@@ -97,9 +102,9 @@ impl Chart {
         })
     }
 
-    /// Adds `other`, whose slices are made as long as ours.
-    pub fn merge(&mut self, mut other: Self) {
-        other.coarsen(self.timeline.slice_ns);
+    /// Adds `other`, with the longer slices of the two.
+    pub fn merge(&mut self, other: Self) {
+        self.coarsen(other.timeline.slice_ns);
         let slices = self.timeline.merge(&other.timeline);
         self.timeline.covered = Span::union([&*self.timeline.covered, &other.timeline.covered].concat());
         let values = Vec::from_iter(other.values.iter().map(|value| self.index_of(value)));

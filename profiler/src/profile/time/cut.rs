@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Figure, Series, Span, Window, part};
+use super::{Cell, Figure, Series, Span, Window, part};
 use crate::profile::{Cgroup, Frame, Histogram, Kind, Profile, Resource, Samples, Sums, add, sum};
 use crate::proportion::divide;
 
@@ -98,7 +98,8 @@ impl Profile {
         let with_rows = foldhash::HashSet::from_iter(self.stacks.keys().map(|stack| (&*stack.cgroup, stack.pid)));
         for (path, Cgroup { histograms, by_slice, open, processes, memory, .. }) in &mut self.cgroups {
             histograms.retain(|key, histogram| {
-                *histogram = histogram.of_series(by_slice.get(&Figure::Histogram(key.clone())));
+                *histogram =
+                    histogram.of_cells(by_slice.get(&Figure::Histogram(key.clone())).map_or(&[], Series::cells));
                 histogram.count > 0 || histogram.unfinished > 0 || open.contains_key(key)
             });
             processes.retain(|&pid, _| memory.is_some() || with_rows.contains(&(path, pid)));
@@ -187,10 +188,10 @@ impl Sums {
 }
 
 impl Histogram {
-    /// A histogram of the same unit with the values of `series`.
-    fn of_series(&self, series: Option<&Series>) -> Self {
+    /// A histogram of the same unit with the values in `cells`.
+    pub(super) fn of_cells(&self, cells: &[Cell]) -> Self {
         let mut all = Self { min: u64::MAX, ..self.emptied() };
-        for cell in series.map_or(&[][..], Series::cells) {
+        for cell in cells {
             match cell.part {
                 part::SUM => add(&mut all.sum, cell.value),
                 part::UNFINISHED => add(&mut all.unfinished, cell.value),

@@ -165,7 +165,10 @@ impl Profile {
         /// Each row has some cells however long the slices are, so their limit cannot be insisted on.
         const ENOUGH_SLICES: usize = 60;
         self.coarsen(self.timeline.slice_for(resolution.most_slices));
-        while self.timeline.len() > ENOUGH_SLICES && self.cells() > resolution.most_cells {
+        while self.timeline.len() > ENOUGH_SLICES
+            && self.timeline.slice_ns < u64::MAX
+            && self.cells() > resolution.most_cells
+        {
             self.coarsen(longer_slice(self.timeline.slice_ns));
         }
     }

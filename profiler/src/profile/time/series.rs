@@ -76,6 +76,11 @@ impl Series {
         self.merge(&before, |cell| Some((places[cell.slice as usize]?, cell.part)));
     }
 
+    /// The cells of each slice that has any.
+    pub fn by_slice(&self) -> impl Iterator<Item = &[Cell]> {
+        self.0.chunk_by(|a, b| a.slice == b.slice)
+    }
+
     /// The slices in which it has some of one part, with how much.
     pub fn of(&self, part: u32) -> impl Iterator<Item = (u32, u64)> {
         self.0.iter().filter(move |cell| cell.part == part).map(|cell| (cell.slice, cell.value))

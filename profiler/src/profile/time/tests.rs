@@ -89,6 +89,18 @@ proptest! {
     }
 
     #[test]
+    fn a_sum_has_the_longer_slices_in_either_order((whole, _) in in_time()) {
+        let [mut fine, mut coarse] = [whole.clone(), whole];
+        fine.coarsen(SECOND);
+        coarse.coarsen(5 * SECOND);
+        for (mut first, second) in [(fine.clone(), &coarse), (coarse.clone(), &fine)] {
+            first.merge(second);
+            prop_assert_eq!(&first.timeline, &coarse.timeline);
+            prop_assert_eq!(figures(&[&cut(&first, window(0, 5 * SECOND))]), figures(&[&cut(&fine, window(0, 5 * SECOND)); 2]));
+        }
+    }
+
+    #[test]
     fn longer_slices_are_made_of_whole_shorter_ones(slice_ms in 1..100_000_000u64) {
         let (short, long) = (slice_ms * 1_000_000, longer_slice(slice_ms * 1_000_000));
         prop_assert!(long > short && long % short == 0 && long <= 10 * short);

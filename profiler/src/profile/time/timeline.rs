@@ -138,10 +138,15 @@ impl Timeline {
         index
     }
 
-    /// Adds the slices of `other`, and gives our index for each. The times that it covers are left to the caller.
+    /// Adds the slices of `other`, and gives our index for each. Ours must be at least as long, unless we have none. The times
+    /// that it covers are left to the caller.
     pub fn merge(&mut self, other: &Self) -> Vec<u32> {
         self.slice_ns = self.slice_ns.max(other.slice_ns);
-        other.slices().map(|(round_ns, span)| self.add_at(round_ns, span)).collect()
+        let is_alike = self.slice_ns == other.slice_ns;
+        other
+            .slices()
+            .map(|(round_ns, span)| if is_alike { self.add_at(round_ns, span) } else { self.add(span) })
+            .collect()
     }
 
     /// The shortest length, from its own up, with which there are at most so many slices.

@@ -130,13 +130,15 @@ async function followAddress() {
     part("when").textContent = part("missing").textContent = "";
   }
   part("failure").textContent = failures.length > 0 ? `This cannot be shown: ${failures.join("; ")}.` : "";
+  if (failures.length > 0 && !times.window) showState("failed", failures[0]);
   showTimes(times);
 }
 
 /** Brings the agent's page up to the present, as far as that moves nothing under the reader's eyes. */
 async function refresh() {
   const [own, { times }] = [visit, timeline];
-  if (times.window || document.body.ariaBusy === "true" || part("figures").hidden) return;
+  if (times.window || document.body.ariaBusy === "true") return;
+  if (part("failure").textContent) return followAddress();
   const range = source.range(times);
   const isHeld = () => isReading() || isChoosing();
   const chart = typeof range === "number" && !isChoosing() ? await source.chart(range) : undefined;

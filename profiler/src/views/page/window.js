@@ -52,6 +52,17 @@ function cutHistogram(whole, kept, share) {
   };
 }
 
+/** As `Histogram::total_beside`. @param {Distribution} histogram @param {number} inRows @param {number} minWeight */
+function totalBeside({ buckets, sum }, inRows, minWeight) {
+  let [least, most] = [inRows, inRows];
+  for (const [index, count] of buckets) {
+    const [low, high] = bucketBounds(index);
+    if (high < minWeight) least += low * count;
+    if (low < minWeight) most += high * count;
+  }
+  return Math.min(Math.max(sum, least), most);
+}
+
 /** The values of each column in each row. Levels have no slices. @param {Page} page @param {Time} time @param {boolean[]} kept */
 function cutRows({ columns, rows }, { cells }, kept) {
   const values = rows.values.map((all, column) => (columns[column].is_level ? all : all.map(() => 0)));
@@ -77,7 +88,7 @@ function cutCgroups(page, values, kept, share) {
       const { key, min_weight } = page.columns[column];
       if (column === page.columns.length - 1) return Math.max(own, sumOf(histograms.map(({ count }) => count)));
       const histogram = min_weight > 0 || own === 0 ? histograms.find(({ source }) => source === key) : undefined;
-      return Math.max(own, histogram?.sum ?? 0);
+      return histogram && min_weight > 0 ? totalBeside(histogram, own, min_weight) : (histogram?.sum ?? own);
     };
     return { ...group, histograms, values: inRows[index].map(total) };
   });

@@ -18,6 +18,7 @@ use crate::views::View;
 
 const ROWS: usize = 120;
 const BAR: usize = 16;
+const LISTED_GAPS: usize = 20;
 
 pub fn most_rows(view: &View) -> usize {
     view.limit.unwrap_or(ROWS)
@@ -126,19 +127,19 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
         if chosen == shown[0] { String::new() } else { format!("by {}", chart.values[chosen].key) }
     );
     grid.row(["from".into(), "for".into()].into_iter().chain(keys).chain([last]));
-    let mut reached_ns = slices.first().map_or(0, |(_, (_, span))| span.start_ns);
-    for (slice, (round_ns, span)) in slices {
-        let gap = Span { start_ns: reached_ns, end_ns: span.start_ns };
-        if gap.length_ns() > 0 && gap.within(&chart.timeline.covered).next().is_none() {
-            let blanks = shown.iter().map(|_| String::new());
-            grid.row(
-                [label(reached_ns), amount(gap.length_ns(), "ns")]
-                    .into_iter()
-                    .chain(blanks)
-                    .chain(["gap: not recorded".into()]),
-            );
+    // A few gaps are all listed, also those within a slice.
+    let gaps = Span::gaps(&chart.timeline.covered);
+    let least_ns = if gaps.len() <= LISTED_GAPS { 0 } else { chart.timeline.slice_ns };
+    let mut gaps = gaps.filter(|gap| gap.length_ns() >= least_ns).peekable();
+    let mut add_gaps = |grid: &mut Grid, before_ns: u64| {
+        while let Some(gap) = gaps.next_if(|gap| gap.start_ns <= before_ns) {
+            let (times, blanks) =
+                ([label(gap.start_ns), amount(gap.length_ns(), "ns")], shown.iter().map(|_| String::new()));
+            grid.row(times.into_iter().chain(blanks).chain(["gap: not recorded".into()]));
         }
-        reached_ns = reached_ns.max(span.end_ns);
+    };
+    for (slice, (round_ns, span)) in slices {
+        add_gaps(&mut grid, span.start_ns);
         let figures = shown.iter().map(|&index| match (totals[index][slice], &chart.values[index]) {
             (0, ChartValue { is_level: true, .. }) => "-".into(),
             (total, value) => amount(total, &value.unit),
@@ -147,6 +148,7 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
         let last = format!("{bar:BAR$} {}", busiest.get(slice).map_or("", String::as_str));
         grid.row([label(round_ns), amount(recorded_ns[slice], "ns")].into_iter().chain(figures).chain([last]));
     }
+    add_gaps(&mut grid, u64::MAX);
     writeln!(out)?;
     Ok(grid.write(view.width, out)?)
 }
