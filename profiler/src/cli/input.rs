@@ -60,8 +60,8 @@ pub struct InputArgs {
 impl InputArgs {
     /// The chart of the files, if they are so many that it is worth doing without their stacks, and no flag needs those.
     pub fn chart_alone(&self, most_slices: usize) -> Result<Option<Chart>> {
-        /// An hour of the agent's intervals.
-        const MOST_READ_WHOLE: usize = 240;
+        /// A quarter of an hour of the agent's intervals, with one more at each end.
+        const MOST_READ_WHOLE: usize = 62;
         let by_text = [&self.focus, &self.ignore, &self.comm].iter().any(|flag| flag.is_some());
         if by_text || !self.pid.is_empty() || self.min_weight.is_some() {
             return Ok(None);

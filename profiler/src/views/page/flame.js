@@ -241,7 +241,9 @@ export class Flame {
     const shown = new Set(ratio && !found ? [this.column, ratio.numerator, ratio.denominator] : [this.column]);
     const estimates = [...shown].map((index) => tree.page.columns[index]).filter((column) => column.estimate);
     part("estimate").textContent = estimates.map((it) => `~${it.key} is an estimate: ${it.estimate}.`).join(" ");
-    const swatches = legend.flatMap(([colour, text]) => [element("i", { style: `background: ${colour}` }), text]);
+    const swatches = legend.map(([colour, text]) =>
+      element("span", {}, element("i", { style: `background: ${colour}` }), text),
+    );
     part("legend").replaceChildren(...swatches);
   }
 }

@@ -83,7 +83,7 @@ export function length(ms) {
     [1, "ms"],
   ]);
   const [size, name] = units.find(([size]) => ms % size === 0) ?? units[3];
-  return `${ms / size} ${name}`;
+  return `${ms / size}\u00a0${name}`;
 }
 
 /** @param {number} value */

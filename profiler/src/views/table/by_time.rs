@@ -18,6 +18,7 @@ use crate::views::View;
 
 const ROWS: usize = 120;
 const BAR: usize = 16;
+const SECOND_NS: u64 = 1_000_000_000;
 const LISTED_GAPS: usize = 20;
 
 pub fn most_rows(view: &View) -> usize {
@@ -146,7 +147,8 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
         });
         let bar = "█".repeat(((height(slice) / highest * BAR as f64).round() as usize).min(BAR));
         let last = format!("{bar:BAR$} {}", busiest.get(slice).map_or("", String::as_str));
-        grid.row([label(round_ns), amount(recorded_ns[slice], "ns")].into_iter().chain(figures).chain([last]));
+        let from_ns = round_ns.max(span.start_ns / SECOND_NS * SECOND_NS);
+        grid.row([label(from_ns), amount(recorded_ns[slice], "ns")].into_iter().chain(figures).chain([last]));
     }
     add_gaps(&mut grid, u64::MAX);
     writeln!(out)?;
