@@ -1,10 +1,11 @@
 //! Times of day as people type and read them. Everywhere else a time is nanoseconds since 1970.
 
+use jiff::fmt::temporal::Pieces;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{Timestamp, ZonedDateTime, civil};
 
-const EXPECTED: &str =
-    "expected a time such as `15m`, `14:30`, `yesterday 23:50`, `2026-03-01 14:30` or `2026-03-01T14:30:00Z`";
+const EXPECTED: &str = "expected a time such as `15m`, `14:30`, `yesterday 23:50`, `2026-03-01 14:30`, \
+                        `2026-03-01T14:30:00Z` or `@1772375400`";
 
 pub fn now_ns() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
@@ -16,26 +17,17 @@ pub fn parse(text: &str) -> Result<u64, String> {
 
 fn parse_at(text: &str, now: &ZonedDateTime) -> Result<u64, String> {
     let text = Vec::from_iter(text.split_whitespace()).join(" ").to_lowercase();
-    let text = text.replace(" utc", "z");
+    let text = text.replace(" gmt", " utc").replace("+0000 utc", "+0000").replace(" utc", "z");
     let ago = || {
-        let length = humantime::parse_duration(text.trim_start_matches('-').trim_end_matches("ago").trim()).ok()?;
+        let length = text.trim_start_matches("now-").trim_start_matches('-').trim_end_matches("ago").trim();
+        let length = humantime::parse_duration(length).ok()?;
         now.timestamp().checked_sub(length).ok()
     };
     let seconds = || {
         let since_1970 = humantime::parse_duration(&format!("{}s", text.strip_prefix('@')?)).ok()?;
         Timestamp::UNIX_EPOCH.checked_add(since_1970).ok()
     };
-    // A time of day alone gets its date, so that it can have an offset as any other.
-    let (day, clock) = match text.split_once(' ') {
-        Some(("yesterday", clock)) => (now.date().yesterday().ok(), clock),
-        Some(("today", clock)) => (Some(now.date()), clock),
-        _ => (Some(now.date()), &*text),
-    };
-    // A bare number would pass for a time of day.
-    let hour = clock.split_once(':').map(|(hour, _)| hour).filter(|hour| (1..=2).contains(&hour.len()));
-    let dated =
-        day.zip(hour).map_or(text.clone(), |(day, hour)| format!("{day} {}{clock}", "0".repeat(2 - hour.len())));
-    let dated = dated.replace(" +", "+").replace(" -", "-");
+    let dated = with_date(&text, now).unwrap_or_else(|| text.clone()).replace(" +", "+").replace(" -", "-");
     let exact = (text == "now").then(|| now.timestamp()).or_else(|| dated.parse().ok());
     let moment = match (exact, dated.parse()) {
         (Some(moment), _) => moment,
@@ -43,6 +35,21 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<u64, String> {
         (None, Err(_)) => seconds().or_else(ago).ok_or(EXPECTED)?,
     };
     moment.as_nanosecond().max(0).try_into().map_err(|_| EXPECTED.into())
+}
+
+/// A time of today or yesterday, with its date. If it has an offset, those are the days at that offset.
+fn with_date(text: &str, now: &ZonedDateTime) -> Option<String> {
+    let (days_back, clock) = match text.split_once(' ').unwrap_or((text, "00:00")) {
+        ("yesterday", clock) => (1, clock),
+        ("today", clock) => (0, clock),
+        _ => (0, text),
+    };
+    // A bare number would pass for a time of day.
+    let (hour, rest) = clock.split_once(':').filter(|(hour, _)| (1..=2).contains(&hour.len()))?;
+    let clock = format!("{hour:0>2}:{}", rest.replace(' ', ""));
+    let offset = Pieces::parse(&format!("1970-01-01 {clock}")).ok()?.to_numeric_offset();
+    let today = offset.map_or(now.date(), |offset| offset.to_datetime(now.timestamp()).date());
+    Some(format!("{} {clock}", today.checked_sub(jiff::Span::new().days(days_back)).ok()?))
 }
 
 /// Around a change to or from summer time, a local time may mean two moments or none.
@@ -126,10 +133,14 @@ mod tests {
         for text in relative.into_iter().chain(absolute).chain(["2026-03-01 07:30:00 -05:00", "7:30 -05:00"]) {
             assert_eq!(parse_at(text, &now), Ok(half_past_two), "{text}");
         }
+        for text in ["now-30m", "12:30 GMT", "2026-03-01 12:30:00 +0000 UTC"] {
+            assert_eq!(parse_at(text, &now), Ok(half_past_two), "{text}");
+        }
+        assert_eq!(parse_at("yesterday", &now), parse_at("2026-02-28", &now));
         assert_eq!(parse_at("@1772368200.25", &now), Ok(half_past_two + 250_000_000));
         assert_eq!(parse_at("2026-03-01", &now), parse_at("00:00", &now));
         assert_eq!(parse_at("yesterday 15:00", &now), parse_at("24h", &now));
-        for text in ["", "10", "01/02/2026", "soon", "@", "yesterday", "25:00"] {
+        for text in ["", "10", "01/02/2026", "soon", "@", "now 5m", "now+5m", "25:00"] {
             assert_eq!(parse_at(text, &now), Err(EXPECTED.into()), "{text}");
         }
     }
@@ -147,6 +158,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_time_of_day_at_any_offset_is_now(minute in 29_000_000..30_000_000i64, own in -12..=14i8, typed in -12..=14i8) {
+            let at = |hours| Timestamp::from_second(minute * 60).unwrap().to_zoned_datetime(TimeZone::fixed(jiff::tz::offset(hours)));
+            let text = at(typed).strftime("%R %:z").to_string();
+            prop_assert_eq!(parse_at(&text, &at(own)), Ok(minute as u64 * 60_000_000_000));
+        }
 
         /// These hours hold the one that came twice.
         #[test]

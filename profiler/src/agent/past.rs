@@ -12,7 +12,7 @@ use super::query::PageQuery;
 use super::recent::Snapshot;
 use super::routes::{Refusal, failure};
 use crate::clock_time::range;
-use crate::history::{ChartSum, Files, part_in};
+use crate::history::{ChartSum, Files, Overlaps, part_in};
 use crate::profile::time::{Chart, Window};
 use crate::profile::{BoundedSum, Frames, Measure, Profile, sum};
 use crate::units::amount;
@@ -79,8 +79,9 @@ impl Past {
     fn window(&self, window: Window, snapshot: &Snapshot) -> Result<Profile, Refusal> {
         let files = self.files(window)?;
         let (unsaved, files) = (unsaved(&files, snapshot), Self::within_limit(files)?);
-        let (mut all, mut count) = (BoundedSum::default(), 0);
+        let (mut all, mut overlaps, mut count) = (BoundedSum::default(), Overlaps::default(), 0);
         let (mut notes, mut add) = (Vec::new(), |mut part: Profile| {
+            overlaps.add_profile(&part);
             part.forget_slices();
             all.add(&part, self.stack_bytes);
             count += 1;
@@ -107,7 +108,7 @@ impl Past {
         let mut profile = all.finish();
         // As in `report`, a time that was recorded twice counts once.
         profile.duration_ns = sum(profile.covered().iter().map(|span| span.length_ns()));
-        notes.into_iter().for_each(|note| profile.note(note));
+        notes.into_iter().chain(overlaps.note()).for_each(|note| profile.note(note));
         Ok(profile)
     }
 
@@ -144,8 +145,9 @@ impl Past {
             chart.cut(window);
             all.add(chart);
         }
-        let mut chart = page::Chart::new(&all.finish());
-        chart.notes = notes;
+        let (all, overlap) = all.finish();
+        let mut chart = page::Chart::new(&all);
+        chart.notes = notes.into_iter().chain(overlap).collect();
         Ok(chart)
     }
 }

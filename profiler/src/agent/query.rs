@@ -72,7 +72,10 @@ impl PageQuery {
             (Some(since), until) if until <= since => Err("the window ends before it begins".into()),
             // A time such as `1h` is read a moment after `now_ns`, and one end of a window a moment after the other.
             (Some(since), until) if Duration::from_nanos(until - since) > longest + Duration::from_secs(1) => {
-                let limit = humantime::format_duration(longest);
+                let limit = match longest.as_secs() / 86_400 {
+                    0 => humantime::format_duration(longest).to_string(),
+                    days => format!("{days} days"),
+                };
                 Err(format!(
                     "the window is longer than the limit of {limit}; choose a shorter one, or use `profiler report`"
                 ))

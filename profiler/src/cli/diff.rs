@@ -129,9 +129,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let outputs = Outputs::open(&args.output, args.format, ENDINGS, |_| DiffFormat::Table)?;
     let read = |path: &PathBuf, window: &WindowArgs| {
-        let mut profile = Files::find(std::slice::from_ref(path), window.window()?)?.sum(None)?;
+        let window = window.window()?;
+        let mut profile = Files::find(std::slice::from_ref(path), window)?.sum(None)?;
         if let Some(cgroup) = &args.cgroup {
-            saved::narrow(&mut profile, cgroup).with_context(|| path.display().to_string())?;
+            saved::narrow(&mut profile, cgroup, window).with_context(|| path.display().to_string())?;
         }
         anyhow::Ok(profile)
     };

@@ -58,8 +58,8 @@ pub struct InputArgs {
 }
 
 impl InputArgs {
-    /// The chart of the files, if they are so many that it is worth doing without their stacks, and no flag needs those.
-    pub fn chart_alone(&self, most_slices: usize) -> Result<Option<Chart>> {
+    /// The chart of the files, if they are so many that it is worth doing without their stacks, and no flag needs those. It may come with a note.
+    pub fn chart_alone(&self, most_slices: usize) -> Result<Option<(Chart, Option<String>)>> {
         /// A quarter of an hour of the agent's intervals, with one more at each end.
         const MOST_READ_WHOLE: usize = 62;
         let by_text = [&self.focus, &self.ignore, &self.comm].iter().any(|flag| flag.is_some());
@@ -70,11 +70,11 @@ impl InputArgs {
         if files.found.len() <= MOST_READ_WHOLE {
             return Ok(None);
         }
-        let mut chart = files.chart(most_slices)?;
+        let (mut chart, note) = files.chart(most_slices)?;
         if let Some(wanted) = &self.cgroup {
-            chart.retain_cgroups(&saved::find(&chart.cgroups(), wanted)?);
+            chart.retain_cgroups(&saved::find(&chart.cgroups(), wanted, files.window)?);
         }
-        Ok(Some(chart))
+        Ok(Some((chart, note)))
     }
 
     /// The sum of the files, narrowed. Frames that lack `detail` are looked up in the debug directories. It has slices if
@@ -85,9 +85,10 @@ impl InputArgs {
         for dir in &self.debug_dir {
             dir.read_dir().with_context(|| format!("cannot read --debug-dir {}", dir.display()))?;
         }
-        let mut profile = Files::find(&self.files, self.window.window()?)?.sum(resolution)?;
+        let window = self.window.window()?;
+        let mut profile = Files::find(&self.files, window)?.sum(resolution)?;
         if let Some(cgroup) = &self.cgroup {
-            saved::narrow(&mut profile, cgroup)?;
+            saved::narrow(&mut profile, cgroup, window)?;
         }
         if !self.debug_dir.is_empty() {
             name_later(&mut profile, &self.debug_dir, detail);

@@ -56,9 +56,9 @@ pub fn run(Args { by, sort, callers, limit, input, mut output }: Args) -> Result
     let view = View { by, sort, limit, value: input.value.clone(), ..output.view(saved::table_width()) };
     if by == By::Time
         && outputs.formats().all(|format| format == Format::Table)
-        && let Some(chart) = input.chart_alone(by_time::most_rows(&view))?
+        && let Some((chart, note)) = input.chart_alone(by_time::most_rows(&view))?
     {
-        outputs.write_with(|_, out| by_time::write_chart(&chart, &view, out))?;
+        outputs.write_with(|_, out| by_time::write_chart(&chart, note.as_deref(), &view, out))?;
         return Ok(ExitCode::SUCCESS);
     }
     let slices = |format| match format {

@@ -37,20 +37,21 @@ impl WindowArgs {
 }
 
 /// Keeps the cgroup or container that the user means by `wanted`, with its descendants.
-pub fn narrow(profile: &mut Profile, wanted: &str) -> Result<()> {
-    let paths = find(profile, wanted)?;
+pub fn narrow(profile: &mut Profile, wanted: &str, window: Window) -> Result<()> {
+    let paths = find(profile, wanted, window)?;
     profile.retain_cgroups(|own| paths.iter().any(|path| is_within(own, path)));
     Ok(())
 }
 
-/// The paths of the cgroups that the user means by `wanted`.
-pub fn find(profile: &Profile, wanted: &str) -> Result<Vec<String>> {
+/// The paths of the cgroups that the user means by `wanted`. The profile has been cut to `window`.
+pub fn find(profile: &Profile, wanted: &str, window: Window) -> Result<Vec<String>> {
     let paths = profile.find_cgroups(wanted);
     if paths.is_empty() {
         let mut known: Vec<_> = profile.cgroups.keys().take(LISTED).map(|path| profile.cgroup_name(path)).collect();
         known.extend((profile.cgroups.len() > LISTED).then(|| "more, which `report --by cgroup` lists".into()));
         known.extend(known.is_empty().then(|| "none".into()));
-        bail!("the profile has no cgroup or container `{wanted}`; it has {}", known.join(", "));
+        let when = if window.is_set() { " in that window" } else { "" };
+        bail!("the profile has no cgroup or container `{wanted}`{when}; it has {}", known.join(", "));
     }
     Ok(paths)
 }

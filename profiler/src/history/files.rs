@@ -119,10 +119,14 @@ impl Files {
         let around = self.found.iter().flat_map(|file| slices(&file.path)).find(holds_start);
         let hint = match (around, Span::around(&Vec::from_iter(self.outermost.iter().flat_map(slices)))) {
             (Some(slice), _) => format!("; that lies in the slice from {}", range(slice.start_ns, slice.end_ns)),
-            (None, Some(all)) => format!("; the files are from {}", range(all.start_ns, all.end_ns)),
+            (None, Some(all)) => {
+                let is_later = self.window.since.is_some_and(|since| since >= all.end_ns);
+                let lag = if is_later { ", and an agent saves one only when its interval ends" } else { "" };
+                format!("; the files are from {}{lag}", range(all.start_ns, all.end_ns))
+            }
             (None, None) => String::new(),
         };
-        format!("no file's capture began a slice {asked}{hint}; widen --since and --until")
+        format!("no file's capture began a slice {asked}{hint}; widen the window")
     }
 }
 

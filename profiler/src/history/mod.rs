@@ -3,6 +3,7 @@
 //! The work follows the window and not the folder. Most files are ruled out by their names, and the others by their first bytes.
 
 mod files;
+mod overlaps;
 mod sum;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 pub use files::{Files, file_name, named_start_ms};
+pub use overlaps::Overlaps;
 use sum::Sum;
 
 use crate::formats::load;
@@ -80,20 +82,23 @@ pub fn part_in(mut profile: Profile, window: Window) -> Option<Profile> {
 pub struct ChartSum {
     chart: Chart,
     most_slices: usize,
+    overlaps: Overlaps,
 }
 
 impl ChartSum {
     pub fn new(most_slices: usize) -> Self {
-        Self { chart: Chart::default(), most_slices }
+        Self { chart: Chart::default(), most_slices, overlaps: Overlaps::default() }
     }
 
     pub fn add(&mut self, chart: Chart) {
+        self.overlaps.add_chart(&chart);
         self.chart.merge(chart);
         self.chart.coarsen(self.chart.timeline.slice_for(self.most_slices));
     }
 
-    pub fn finish(self) -> Chart {
-        self.chart
+    /// The chart, and a note if some time is in it twice.
+    pub fn finish(self) -> (Chart, Option<String>) {
+        (self.chart, self.overlaps.note())
     }
 }
 
@@ -109,12 +114,12 @@ impl Files {
         sum.finish().with_context(|| self.why_nothing())
     }
 
-    pub fn chart(&self, most_slices: usize) -> Result<Chart> {
+    pub fn chart(&self, most_slices: usize) -> Result<(Chart, Option<String>)> {
         let mut sum = ChartSum::new(most_slices);
         for file in &self.found {
             file.chart(self.window)?.into_iter().for_each(|chart| sum.add(chart));
         }
-        Some(sum.finish()).filter(|chart| !chart.timeline.is_empty()).with_context(|| self.why_nothing())
+        Some(sum.finish()).filter(|(chart, _)| !chart.timeline.is_empty()).with_context(|| self.why_nothing())
     }
 
     /// Adds to `sum` as many charts as can be read by the `deadline`, the newest first. Gives notes on what is left out.

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::Overlaps;
 use crate::formats::load;
 use crate::profile::time::Resolution;
 use crate::profile::{Kind, Levels, Profile};
@@ -11,6 +12,7 @@ pub struct Sum {
     resolution: Option<Resolution>,
     profile: Option<Profile>,
     levels: Levels,
+    overlaps: Overlaps,
     count: usize,
     /// At least as many as the sum has.
     cells: usize,
@@ -18,12 +20,13 @@ pub struct Sum {
 
 impl Sum {
     pub fn new(resolution: Option<Resolution>) -> Self {
-        Self { resolution, profile: None, levels: Levels::default(), count: 0, cells: 0 }
+        Self { resolution, profile: None, levels: Levels::default(), overlaps: Overlaps::default(), count: 0, cells: 0 }
     }
 
     pub fn add(&mut self, mut next: Profile) -> Result<()> {
         self.count += 1;
         self.levels.add(&next);
+        self.overlaps.add_profile(&next);
         if self.resolution.is_some() {
             next.ensure_slices()
         } else {
@@ -49,6 +52,7 @@ impl Sum {
     pub fn finish(self) -> Option<Profile> {
         let mut sum = self.profile?;
         self.levels.replace_in(&mut sum);
+        self.overlaps.note().into_iter().for_each(|note| sum.note(note));
         if self.count > 1 && sum.columns.iter().any(|column| column.kind != Kind::Sum) {
             sum.note(
                 "memory that is held is not added up: it is that of the last file, and its peak that of the highest"

@@ -141,6 +141,9 @@ fn a_reader_gets_from_the_chart_to_the_code_behind_a_change() {
         page.text("#comparison").starts_with("Increase in cpu-clock")
             && page.text("#legend").contains("more than in the base")
     );
+    let mut same = report(&folder);
+    same.args(["--since", &since, "--until", &until, "--container", &express.container.name]);
+    assert!(Run::ok(&mut same).stdout.replace([':', ','], "").contains(&page.text("#trust").replace(',', "")));
     assert!(rows(&mut page, "#functions").iter().any(|row| row[0].starts_with("priceOf ") && row[1].starts_with('▲')));
     page.assert_quiet();
 }
@@ -148,16 +151,18 @@ fn a_reader_gets_from_the_chart_to_the_code_behind_a_change() {
 #[test]
 fn the_live_page_follows_the_present_but_not_while_it_is_read() {
     let top = Cgroup::new("live");
-    let (first, hostile) = (top.child("first"), top.child("<img onerror=alert(1) src=x>"));
+    let first = top.child("first");
     let mut program = first.spawn(Command::new(workload("spike")).stdout(Stdio::piped()));
     program.read_line();
     let mut agent = Agent::on(&top, &[]);
-    agent.metrics_when("it has sampled", |now| now.cpu_ns(None) > 1_000_000_000);
+    let alone = now() + 1;
+    agent.metrics_when("it has sampled", |metrics| metrics.cpu_ns(None) > 1_000_000_000 && now() > alone);
     let page = &mut Browser::visit(format!("http://127.0.0.1:{}/", agent.port));
 
     page.click("#functions [title=calm]");
     let read = "[document.querySelector('#figures').innerText, document.querySelector('#figures').getBoundingClientRect().top]";
     let before = page.eval(read);
+    let hostile = top.child("<img onerror=alert(1) src=x>");
     let _busy = hostile.spawn(&mut Command::new(workload("busy")));
     page.wait_for("document.querySelector('#live').className === 'held'");
     assert_eq!(page.eval(read), before);
@@ -165,6 +170,18 @@ fn the_live_page_follows_the_present_but_not_while_it_is_read() {
     page.wait_for("document.querySelector('#functions').innerText.includes('busy_loop')");
     assert_eq!((page.text("#detail h3"), page.text("#live")), ("calm".into(), "Live".into()));
     assert!(page.text("#tracks").contains("<img onerror") && page.eval("document.images.length") == 0);
+
+    page.click("#zoom-in");
+    page.settle();
+    assert!(field(page, "range").ends_with('s') && page.text("#follow") == "Pause");
+    page.follow(&format!(
+        "#since=@{alone}&until=@{}&range=5m&container={}",
+        alone + 1,
+        hostile.path().replace('=', "%3D")
+    ));
+    assert!(page.text("#missing").contains("has nothing in this window"), "{}", page.text("#missing"));
+    assert_eq!(page.eval("document.querySelector('#flame-section').hidden"), true);
+    page.follow("#");
 
     page.eval("document.querySelector('#plots').focus()");
     page.press(&["ArrowLeft", "ArrowLeft", "Enter"]);

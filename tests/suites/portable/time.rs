@@ -42,6 +42,9 @@ fn a_spike_is_cut_out_by_its_clock_time_and_windows_add_up_across_a_restart() {
     let rows = Vec::from_iter(table.lines().filter(|row| row.ends_with("% spike")));
     assert!(rows.len() == 2 && rows[0].contains(&clock(spike)) && rows[1].contains(&clock(spike + 1)), "{table}");
     assert!(table.contains(" in 1 gap: ") && table.contains("gap: not recorded"), "{table}");
+    assert!(!table.contains("files overlap"), "{table}");
+    let twice = Run::ok(report(folder).arg(folder).env("TZ", "UTC").arg(format!("--since=@{spike}"))).stdout;
+    assert!(twice.contains("files overlap from ") && twice.contains("counted twice"), "{twice}");
 
     let edges = [began + 1, spike + 1, spike + 3, stopped + 1].map(|second| format!("@{second}"));
     assert!(assert_tiling(folder, &edges, "UTC") >= 4);

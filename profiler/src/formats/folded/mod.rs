@@ -53,8 +53,13 @@ pub fn stacks_renamed(
         by != By::Time || !is_level,
         "memory that is held has no stacks by time; the table and the page have its totals"
     );
-    let times =
-        Vec::from_iter(profile.timeline.slices().filter(|_| by == By::Time).map(|(ns, _)| Local::of(ns).to_string()));
+    let times = Vec::from_iter(
+        profile
+            .timeline
+            .slices()
+            .filter(|_| by == By::Time)
+            .map(|(ns, span)| Local::of(span.shown_start(ns)).to_string()),
+    );
     ensure!(
         sum(lengths) <= MOST_BYTES,
         "as text its stacks pass the limit of {}; use .html, or --cgroup",

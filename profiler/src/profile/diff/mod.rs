@@ -306,6 +306,10 @@ fn notes(profiles: [&Profile; 2], sides: &[Side; 2], question: &Question, key: &
         };
         notes.push(format!("{key} {how}, so by function it is an estimate"));
     }
+    let [base, new] = sides.each_ref().map(|side| side.total.value);
+    if is_level(profiles[0], key) && base > 0.0 && base == new {
+        notes.push(format!("{key} is kept once for each file, so two windows that end in one file have the same"));
+    }
     let [base, new] = sides.each_ref().map(|side| side.functions.get(rest::BEFORE).map_or(0.0, |[own, _]| own.value));
     if new - base > sides[1].total.value / 20.0 {
         notes.push(format!(

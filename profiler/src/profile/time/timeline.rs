@@ -20,6 +20,11 @@ impl Span {
         self.end_ns.saturating_sub(self.start_ns)
     }
 
+    /// The time that names a slice, given the round time at which it would begin if it were whole. A window from there holds it.
+    pub fn shown_start(self, round_ns: u64) -> u64 {
+        round_ns.max(self.start_ns - self.start_ns % 1_000_000_000)
+    }
+
     /// From the first start to the last end.
     pub fn around(spans: &[Self]) -> Option<Self> {
         spans.iter().copied().reduce(Self::joined)

@@ -110,7 +110,7 @@ fn page(diff: &Diff<'_>, out: &mut dyn Write) -> Result<()> {
     let measure = new.measure(Some(&diff.key)).or(new.measure(None)).unwrap_or(Measure::Samples);
     let comparison = Comparison { base: &base, scale: diff.factors[0] / diff.factors[1] };
     let verdicts = [text::verdict(diff)].into_iter().chain(gate(diff)).collect();
-    page::Data::new(&new, measure, Some(comparison)).with_verdicts(verdicts, &diff.notes).write(out)
+    page::Data::new(&new, measure, Some(comparison)).with_verdicts(verdicts, &diff.notes, diff.profiles[1]).write(out)
 }
 
 /// Both values of each folded stack, with the base's scaled to the time or work of the new profile.

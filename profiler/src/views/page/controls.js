@@ -22,6 +22,7 @@ const UNIT_MS = new Map([
 ]);
 /** The agent refuses a longer chart. */
 const LONGEST_RANGE_MS = 31 * 86_400_000;
+const SHORTEST_LIVE_MS = 10_000;
 
 /** `15m` in milliseconds, or NaN. @param {string} text */
 export function lengthMs(text) {
@@ -40,8 +41,17 @@ export class TimeControls {
     this.agent = agent;
     /** @type {Times | undefined} */
     this.times = undefined;
+    /** The fields that keep the figures at the time that they show. There are none unless the page is live. */
+    const pause = () => (agent && !timeline.times.window && shown().length > 0 ? spanFields("", around(shown())) : {});
     const setRange = (/** @type {number} */ start, /** @type {number} */ end) => {
-      go({ range: [Math.max(0, start, end - LONGEST_RANGE_MS), end].map(Math.round).map(isoTime).join("/") });
+      const range = [Math.max(0, start, end - LONGEST_RANGE_MS), end].map(Math.round).map(isoTime).join("/");
+      go({ ...pause(), range });
+    };
+    /** A live chart goes on ending at the present. @param {Span} span */
+    const zoom = ([start, end]) => {
+      if (!agent || timeline.times.window) return setRange(start, end);
+      const seconds = Math.ceil(Math.max(SHORTEST_LIVE_MS, Math.min(end - start, LONGEST_RANGE_MS)) / 1000);
+      go({ range: seconds < 3600 ? `${seconds}s` : `${Math.floor(seconds / 60)}m` });
     };
     /** @param {string} id @param {(start: number, end: number, length: number) => void} action */
     const onClick = (id, action) => {
@@ -53,10 +63,10 @@ export class TimeControls {
     };
     onClick("earlier", (start, end, length) => setRange(start - length / 2, end - length / 2));
     onClick("later", (start, end, length) => setRange(start + length / 2, end + length / 2));
-    onClick("zoom-out", (start, end, length) => setRange(start - 1.5 * length, end + 1.5 * length));
+    onClick("zoom-out", (start, end, length) => zoom([start - 1.5 * length, end + 1.5 * length]));
     onClick("zoom-in", (start, end, length) => {
       const [from, to] = timeline.times.window ?? [start + length * 0.4, end - length * 0.4];
-      setRange(from - (to - from) / 4, to + (to - from) / 4);
+      zoom([from - (to - from) / 4, to + (to - from) / 4]);
     });
     onClick("compare", () => {
       part("compare").ariaPressed = String(part("compare").ariaPressed !== "true");
@@ -64,7 +74,7 @@ export class TimeControls {
     });
     onClick("follow", () => {
       if (timeline.times.window) timeline.clear();
-      else if (shown().length > 0) go(spanFields("", around(shown())));
+      else if (shown().length > 0) setRange(...timeline.domain);
     });
     const select = typed("range", HTMLSelectElement);
     select.addEventListener("change", () => go({ range: select.value }));

@@ -128,6 +128,11 @@ pub fn shown(text: &str) -> String {
     printable(text).into_owned()
 }
 
+fn shares(profile: &Profile) -> [String; 3] {
+    let quality = profile.quality();
+    [quality.dropped, quality.truncated, quality.unnamed].map(percent)
+}
+
 /// Each cgroup's figure for each of `columns`, and then its samples.
 fn totals<'a>(profile: &'a Profile, columns: &[Column]) -> BTreeMap<&'a str, Vec<u64>> {
     let measures = Vec::from_iter(columns.iter().map(|column| profile.measure(Some(&column.key))));
@@ -177,7 +182,6 @@ impl Data {
             }
         });
 
-        let quality = profile.quality();
         Self {
             measured: shown(&table::measured(profile)),
             duration_ns: profile.duration_ns,
@@ -187,7 +191,7 @@ impl Data {
             time: all.has_slices().then(|| Time::new(all, stacks())),
             base,
             samples: table::sample_count(profile),
-            shares: [quality.dropped, quality.truncated, quality.unnamed].map(percent),
+            shares: shares(profile),
             notes: table::oom_kills(profile)
                 .iter()
                 .chain(&profile.notes)
@@ -207,10 +211,11 @@ impl Data {
         }
     }
 
-    /// With what `diff` has found, and with its notes in place of the profile's.
-    pub fn with_verdicts(self, verdicts: Vec<String>, notes: &[String]) -> Self {
+    /// With what `diff` has found, and with its notes in place of the profile's. The shares are those of the `original`, in which
+    /// unnamed frames have not yet been given a name to be matched by.
+    pub fn with_verdicts(self, verdicts: Vec<String>, notes: &[String], original: &Profile) -> Self {
         let all_shown = |texts: &[String]| texts.iter().map(|text| shown(text)).collect();
-        Self { verdicts: all_shown(&verdicts), notes: all_shown(notes), ..self }
+        Self { verdicts: all_shown(&verdicts), notes: all_shown(notes), shares: shares(original), ..self }
     }
 }
 

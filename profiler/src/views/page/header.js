@@ -41,8 +41,7 @@ export function showHeader(page) {
   if (page.base) {
     const { covered, duration_ns, scale } = page.base;
     const when = covered.length > 0 ? `, from ${coverage(covered)}` : "";
-    const scaled =
-      Math.abs(scale - 1) < 0.005 ? "" : ` For each change, its sums are multiplied by ${scale.toPrecision(3)}.`;
+    const scaled = Math.abs(scale - 1) < 0.005 ? "" : ` Its sums are shown multiplied by ${scale.toPrecision(3)}.`;
     lines.push(element("span", {}, `Compared with a base${over(duration_ns)}${when}.${scaled}`));
   }
   part("comparison").replaceChildren(...lines);

@@ -23,6 +23,8 @@ let address = new Address(tree, ratios);
 const source = new Source(page);
 const { choice } = address.read();
 let wasTyping = false;
+/** The chosen container is on the chart, but has nothing in the window. */
+let isContainerAbsent = false;
 /** The windows that `page` is of, and the range that the chart is of, as text. */
 const loaded = { windows: "[null,null]", range: /** @type {string | undefined} */ (undefined) };
 /** It rises with each change of the address, so that the answer to an earlier one is dropped. */
@@ -32,6 +34,7 @@ let visit = 0;
 function choose(change) {
   Object.assign(choice, change);
   part("missing").textContent = "";
+  isContainerAbsent = false;
   keepingFocus(showAll);
   // Back undoes a whole search, not each letter.
   const isTyping = "search" in change;
@@ -76,11 +79,17 @@ function showPage(next) {
   if (leadsToCode !== (part("histograms").nextElementSibling !== null)) {
     part("figures").insertBefore(part("histograms"), leadsToCode ? part("flame-section") : null);
   }
-  part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0;
+  const container = addressFields().get("container");
+  const absent = timeline.chart.tracks.find(
+    ({ path, name }) => choice.cgroup < 0 && [path, name].some((it) => it === container),
+  );
+  isContainerAbsent = absent !== undefined;
   keepingFocus(showAll);
   if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
   const text = `The link asks for what this ${page === source.page ? "profile" : "window"} lacks, so that is not applied`;
   part("missing").textContent = missing.length > 0 ? `${text}: ${missing.join(", ")}.` : "";
+  if (absent)
+    part("missing").textContent = `${absent.name} has nothing in this window. Choose another, or another container.`;
 }
 
 /** @param {Times} times */
@@ -245,6 +254,7 @@ function showControls() {
 
 function showAll() {
   const found = searched();
+  part("flame-section").hidden = part("functions-section").hidden = page.rows.process.length === 0 || isContainerAbsent;
   tree.filter(choice);
   if (!tree.totals(choice.column)[choice.zoom]) choice.zoom = 0;
   showContainers(page, containers, choice);

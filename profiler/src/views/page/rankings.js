@@ -39,13 +39,13 @@ function shareColumn(title, values, whole) {
 }
 
 /**
- * The change of a value, and the base's own figure. There are none without a base.
+ * The change of a value, and the base's figure for as much time or work. There are none without a base.
  * @param {Page} page @param {number} column @param {(column: number) => ArrayLike<number>} of
  * @returns {TableColumn<number>[]}
  */
 function changeColumns(page, column, of) {
   if (!page.base) return [];
-  const [change, base] = [changes(page, column, of), of(page.columns.length + column)];
+  const change = changes(page, column, of);
   const cell = (/** @type {number} */ row) => {
     return element(
       "span",
@@ -55,7 +55,11 @@ function changeColumns(page, column, of) {
   };
   return [
     { title: "change", value: (row) => change(row).rank(), cell },
-    { title: "base", value: (row) => base[row], cell: (row) => amount(base[row], page.columns[column].unit) },
+    {
+      title: "base",
+      value: (row) => change(row).before,
+      cell: (row) => amount(Math.round(change(row).before), page.columns[column].unit),
+    },
   ];
 }
 

@@ -43,16 +43,16 @@ pub fn write(profile: &Profile, view: &View, out: &mut dyn Write) -> Result<()> 
 }
 
 /// The whole report for a `chart` that comes without stacks.
-pub fn write_chart(chart: &Chart, view: &View, out: &mut dyn Write) -> Result<()> {
+pub fn write_chart(chart: &Chart, note: Option<&str>, view: &View, out: &mut dyn Write) -> Result<()> {
     let value = chosen(chart, view)?;
-    let keys = Vec::from_iter(chart.values.iter().map(|value| &*value.key)).join(", ");
+    let keys = chart.values.iter().map(|value| &*value.key);
+    let keys =
+        Vec::from_iter(keys.filter(|&key| key != ChartValue::SAMPLES || key == chart.values[value].key)).join(", ");
     let recorded = amount(sum(chart.timeline.covered.iter().map(|span| span.length_ns())), "ns");
     writeln!(out, "{} over {recorded}\n{}", printable(&keys), covers(&chart.timeline.covered).unwrap_or_default())?;
     rows(chart, value, &[], view, out)?;
-    Ok(notes(
-        &["only the totals of these files were read; a shorter window also shows functions and notes".into()],
-        out,
-    )?)
+    let totals = "only the totals of these files were read; a shorter window also shows functions and notes";
+    Ok(notes(&Vec::from_iter(note.into_iter().chain([totals]).map(String::from)), out)?)
 }
 
 /// The index of the value that the view asks for.
@@ -115,9 +115,11 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
     let highest =
         (0..slices.len()).filter(|&slice| recorded_ns[slice] >= longest_ns / 4).map(height).fold(0.0, f64::max);
     let offsets = foldhash::HashSet::from_iter(slices.iter().map(|&(_, (ns, _))| Local::of(ns).offset));
-    let label = |ns| match Local::of(ns) {
-        local if offsets.len() > 1 => local.to_string(),
-        Local { date, time, .. } => format!("{date} {time}"),
+    let label = |ns: u64| {
+        let Local { date, time, offset } = Local::of(ns);
+        // Rows stay in line where slices are parts of a second.
+        let zeros = if chart.timeline.slice_ns.is_multiple_of(SECOND_NS) || time.contains('.') { "" } else { ".000" };
+        if offsets.len() > 1 { format!("{date} {time}{zeros} {offset}") } else { format!("{date} {time}{zeros}") }
     };
 
     let mut grid = Grid::default();
@@ -147,8 +149,12 @@ fn rows(chart: &Chart, chosen: usize, busiest: &[String], view: &View, out: &mut
         });
         let bar = "█".repeat(((height(slice) / highest * BAR as f64).round() as usize).min(BAR));
         let last = format!("{bar:BAR$} {}", busiest.get(slice).map_or("", String::as_str));
-        let from_ns = round_ns.max(span.start_ns / SECOND_NS * SECOND_NS);
-        grid.row([label(from_ns), amount(recorded_ns[slice], "ns")].into_iter().chain(figures).chain([last]));
+        grid.row(
+            [label(span.shown_start(round_ns)), amount(recorded_ns[slice], "ns")]
+                .into_iter()
+                .chain(figures)
+                .chain([last]),
+        );
     }
     add_gaps(&mut grid, u64::MAX);
     writeln!(out)?;

@@ -91,9 +91,9 @@ fn absurd_many_and_slow_clients_are_refused() {
 
     let long = || client(&agent, "GET /debug/pprof/profile?seconds=300 HTTP/1.0\r\n\r\n");
     let mut waiting: Vec<_> = (0..8).map(|_| long()).collect();
-    assert_eq!(["/metrics", "/debug/pprof/profile?seconds=1", "/"].map(|path| agent.get(path).status), [200, 429, 429]);
+    assert_eq!(["/metrics", "/debug/pprof/profile?seconds=1", "/"].map(|path| agent.get(path).status), [200, 429, 200]);
     waiting.pop();
-    wait_until("a client that left frees its place", || agent.get("/").status == 200);
+    wait_until("a client that left frees its place", || agent.get("/debug/pprof/profile?seconds=1").status == 200);
     stop_as_promised(&mut agent);
     let mut answer = Vec::new();
     waiting[0].read_to_end(&mut answer).unwrap();
