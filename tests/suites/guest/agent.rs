@@ -41,16 +41,26 @@ fn files_follow_the_wall_clock_when_it_is_set() {
     let flags = ["--interval=300ms", "--slice=100ms", "--output-dir", folder.path().to_str().unwrap()];
     let (mut agent, began) = (Agent::on(&cgroup, &flags), now());
     for time in [now() + DAY, now()] {
+        let follows = |file: &PathBuf| {
+            let start =
+                Run::ok(profiler().arg("report").arg(file).arg("--format=json")).profile().json["start_ns"].as_u64();
+            Duration::from_nanos(start.unwrap()).abs_diff(time) < DAY / 24
+        };
+        let mut seen = files(folder.path());
         set_clock(time);
-        // One may have been on its way.
-        let earlier = files(folder.path()).len();
-        wait_until("more files", || files(folder.path()).len() >= earlier + 2);
+        // A slow machine has several files of the old time on their way. They are written in order.
+        wait_until("a file has the new time", || {
+            files(folder.path())
+                .into_iter()
+                .filter(|file| seen.insert(file.clone()))
+                .collect::<Vec<_>>()
+                .iter()
+                .any(follows)
+        });
         let before = files(folder.path());
         wait_until("another file", || files(folder.path()).len() > before.len());
         let newest = files(folder.path()).difference(&before).next().unwrap().clone();
-        let start =
-            Run::ok(profiler().arg("report").arg(newest).arg("--format=json")).profile().json["start_ns"].clone();
-        assert!(Duration::from_nanos(start.as_u64().unwrap()).abs_diff(time) < DAY / 24, "{start} against {time:?}");
+        assert!(follows(&newest), "{newest:?} against {time:?}");
     }
     agent.stop();
     assert!(["jumped forward", "jumped back"].iter().all(|way| agent.stderr().contains(way)));

@@ -80,9 +80,9 @@ function showPage(next) {
     part("figures").insertBefore(part("histograms"), leadsToCode ? part("flame-section") : null);
   }
   const container = addressFields().get("container");
-  const absent = timeline.chart.tracks.find(
-    ({ path, name }) => choice.cgroup < 0 && [path, name].some((it) => it === container),
-  );
+  const group = page.cgroups[choice.cgroup];
+  const hasAny = group && (page.base || group.values.some(Boolean) || group.histograms.length > 0);
+  const absent = timeline.chart.tracks.find(({ path, name }) => !hasAny && [path, name].some((it) => it === container));
   isContainerAbsent = absent !== undefined;
   keepingFocus(showAll);
   if (choice.zoom !== linked.zoom) missing.push("stacks at its zoom");
