@@ -204,7 +204,8 @@ fn a_static_musl_program() {
 
 #[test]
 fn ffmpeg_encoding_video() {
-    let encode = "exec ffmpeg -v error -f lavfi -i testsrc2=size=640x360:duration=8 -pix_fmt yuv420p -f null -c:v libx264 - \
+    // On busy CPUs the tables of its many libraries come late, which truncates some thirty stacks at its start.
+    let encode = "exec ffmpeg -v error -f lavfi -i testsrc2=size=640x360:duration=24 -pix_fmt yuv420p -f null -c:v libx264 - \
                   -vf scale=480:270 -f null -c:v mpeg4 -";
     check(tempfile::tempdir().unwrap().path(), encode, || {});
 }
