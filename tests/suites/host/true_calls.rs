@@ -204,9 +204,9 @@ fn a_static_musl_program() {
 
 #[test]
 fn ffmpeg_encoding_video() {
-    // On busy CPUs the tables of its many libraries come late, which truncates some thirty stacks at its start.
-    let encode = "exec ffmpeg -v error -f lavfi -i testsrc2=size=640x360:duration=24 -pix_fmt yuv420p -f null -c:v libx264 - \
-                  -vf scale=480:270 -f null -c:v mpeg4 -";
+    // At full speed its threads would keep the profiler from emptying the ring while the tables of its many libraries are built.
+    let encode = "exec ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null \
+                  -c:v libx264 - -vf scale=480:270 -f null -c:v mpeg4 -";
     check(tempfile::tempdir().unwrap().path(), encode, || {});
 }
 
