@@ -205,7 +205,9 @@ fn a_static_musl_program() {
 #[test]
 fn ffmpeg_encoding_video() {
     // At full speed its threads would keep the profiler from emptying the ring while the tables of its many libraries are built.
-    let encode = "exec ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null \
+    // One start gives the libraries' constructors only a few samples, which may all come before their tables.
+    let encode = "for start in 1 2 3 4 5 6; do ffmpeg -version; done
+                  exec ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null \
                   -c:v libx264 - -vf scale=480:270 -f null -c:v mpeg4 -";
     check(tempfile::tempdir().unwrap().path(), encode, || {});
 }
