@@ -205,11 +205,13 @@ fn a_static_musl_program() {
 #[test]
 fn ffmpeg_encoding_video() {
     // At full speed its threads would keep the profiler from emptying the ring while the tables of its many libraries are built.
+    let encode = "-v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null -c:v libx264 - \
+                  -vf scale=480:270 -f null -c:v mpeg4 -\n";
+    let folder = tempfile::tempdir().unwrap();
     // One start gives the libraries' constructors only a few samples, which may all come before their tables.
-    let encode = "for start in 1 2 3 4 5 6; do ffmpeg -version; done
-                  exec ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null \
-                  -c:v libx264 - -vf scale=480:270 -f null -c:v mpeg4 -";
-    check(tempfile::tempdir().unwrap().path(), encode, || {});
+    fs::write(folder.path().join("runs"), "-version\n".repeat(6) + encode).unwrap();
+    // A shell would handle SIGCHLD, and no call leads to a signal's handler.
+    check(folder.path(), "exec xargs -a runs -L 1 ffmpeg", || {});
 }
 
 #[test]
