@@ -22,6 +22,8 @@ struct Sample {
     frames: Vec<Place>,
     count: u64,
     is_whole: bool,
+    /// It is of a program called `warm-up`, which runs only so that tables are built.
+    is_warm_up: bool,
 }
 
 /// The samples in a saved profile, but for those of perf.
@@ -38,7 +40,13 @@ fn read_ours(path: &Path) -> Vec<Sample> {
             (!name(location).ends_with("_[k]")).then(|| (file.to_owned(), location.address))
         };
         let is_whole = locations.iter().all(|location| !["[truncated]", "[table full]"].contains(&name(location)));
-        Sample { frames: locations.iter().filter_map(place).collect(), count: sample.value[0] as u64, is_whole }
+        let is_warm_up = sample.label.iter().any(|it| text(it.key) == "comm" && text(it.str) == "warm-up");
+        Sample {
+            frames: locations.iter().filter_map(place).collect(),
+            count: sample.value[0] as u64,
+            is_whole,
+            is_warm_up,
+        }
     };
     let is_perfs = |sample: &&google::Sample| {
         sample.label.iter().any(|it| text(it.key) == "comm" && text(it.str).starts_with("perf"))
@@ -57,7 +65,7 @@ fn read_perfs(path: &Path, ours: &[Sample]) -> Vec<Sample> {
     };
     let sample = |text: &str| {
         let frames = Vec::from_iter(text.lines().filter_map(place));
-        Sample { is_whole: frames.last().is_none_or(|root| roots.contains(root)), frames, count: 1 }
+        Sample { is_whole: frames.last().is_none_or(|root| roots.contains(root)), frames, count: 1, is_warm_up: false }
     };
     script.split("\n\n").filter(|text| !text.trim().is_empty()).map(sample).collect()
 }
@@ -165,7 +173,12 @@ fn check(folder: &Path, script: &str, meanwhile: impl FnOnce()) {
     // One sample may be lost to a full ring, but none at a place where only perf finds the way.
     let is_ever_whole = |leaf: &Place| ours.iter().any(|sample| sample.is_whole && sample.frames.first() == Some(leaf));
     let is_worse = |leaf: &&Place| whole_leaves.contains(leaf) && !is_ever_whole(leaf);
-    let worse: HashSet<_> = truncated.iter().filter_map(|sample| sample.frames.first()).filter(is_worse).collect();
+    let worse: HashSet<_> = truncated
+        .iter()
+        .filter(|sample| !sample.is_warm_up)
+        .filter_map(|sample| sample.frames.first())
+        .filter(is_worse)
+        .collect();
     assert!(worse.is_empty(), "perf has whole stacks at {worse:x?}");
 }
 
@@ -205,13 +218,14 @@ fn a_static_musl_program() {
 #[test]
 fn ffmpeg_encoding_video() {
     // At full speed its threads would keep the profiler from emptying the ring while the tables of its many libraries are built.
-    let encode = "-v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null -c:v libx264 - \
+    let encode = "ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null -c:v libx264 - \
                   -vf scale=480:270 -f null -c:v mpeg4 -\n";
     let folder = tempfile::tempdir().unwrap();
-    // One start gives the libraries' constructors only a few samples, which may all come before their tables.
-    fs::write(folder.path().join("runs"), "-version\n".repeat(6) + encode).unwrap();
+    // The samples that follow the first in a library's constructor come before its table, while copies of stacks pause.
+    std::os::unix::fs::symlink("/usr/bin/ffmpeg", folder.path().join("warm-up")).unwrap();
+    fs::write(folder.path().join("runs"), "./warm-up -version\n".repeat(3) + encode).unwrap();
     // A shell would handle SIGCHLD, and no call leads to a signal's handler.
-    check(folder.path(), "exec xargs -a runs -L 1 ffmpeg", || {});
+    check(folder.path(), "exec xargs -a runs -L 1 env", || {});
 }
 
 #[test]
