@@ -101,6 +101,18 @@ fn absurd_many_and_slow_clients_are_refused() {
 }
 
 #[test]
+fn the_pages_routes_share_eight_places() {
+    let cgroup = Cgroup::new("places");
+    let _busy = cgroup.spawn(&mut Command::new(workload("busy")));
+    let agent = Agent::on(&cgroup, &[]);
+    // No page is answered meanwhile, so each request keeps its place.
+    super::stall_draining(&agent);
+    let _waiting = Vec::from_iter((0..8).map(|_| client(&agent, "GET / HTTP/1.0\r\n\r\n")));
+    let paths = ["/metrics", "/", "/page/data", "/page/chart?since=1m"];
+    assert_eq!(paths.map(|path| agent.get(path).status), [200, 429, 429, 429]);
+}
+
+#[test]
 fn the_agent_drains_for_scrapes_and_seldom_otherwise() {
     let (cgroup, started) = (Cgroup::new("demand"), Instant::now());
     let agent = Agent::on(&cgroup, &["-vv", "--interval=1m"]);
