@@ -26,18 +26,23 @@ const MOST_RANGES: u32 = 4096;
 /// A program with hundreds of libraries takes long to list. The list holds for this long, if the amount of code stays the same.
 const RANGES_HOLD_NS: u64 = 100_000_000;
 const RANGES_PER_RECORD: u64 = (WINDOW_BYTES / size_of::<CodeRange>()) as u64;
-/// A copy takes some tens of microseconds. After each there is a pause, so that a source which takes stacks very often spends at
-/// most a fifth of its time here.
+/// A copy takes some tens of microseconds. After each there is a pause, so that userspace can keep up.
 const LEAST_PAUSE_NS: u64 = 100_000;
-const PAUSE_PER_NS: u64 = 4;
+/// A source that takes stacks very often spends at most a fifth of its time here: each copy is charged five times what it took.
+const CHARGE_PER_NS: u64 = 5;
+/// The charges may run this far ahead of the clock. A program that starts has its mappings listed again for each library that
+/// it loads, and a pause after each list would truncate the samples that follow it.
+const BURST_NS: u64 = 40_000_000;
 /// A copy seems to take longer than this allows for only if a virtual CPU was held up.
-const LONGEST_PAUSE_NS: u64 = 8_000_000;
+const LARGEST_CHARGE_NS: u64 = 10_000_000;
 
 #[repr(C)]
 pub struct Unfinished {
     /// The depth at which the walk has stopped for want of a table, if it has.
     pub depth: u64,
     paused_until_ns: u64,
+    /// When the clock will have caught up with the charges.
+    charged_until_ns: u64,
     id: u64,
     /// The addresses that are left to do.
     next: u64,
@@ -60,8 +65,10 @@ pub extern "C" fn send_unfinished(scratch: *mut Scratch, window: *mut Window) ->
     scratch.hash = hash::mix(hash::mix(scratch.hash, now), scratch.slot);
     scratch.unfinished.id = publish::id_of(scratch);
     send_snapshot(scratch, window, now);
-    let end = sys::now();
-    scratch.unfinished.paused_until_ns = end + ((end - now) * PAUSE_PER_NS).clamp(LEAST_PAUSE_NS, LONGEST_PAUSE_NS);
+    let (end, unfinished) = (sys::now(), &mut scratch.unfinished);
+    let charge = ((end - now) * CHARGE_PER_NS).min(LARGEST_CHARGE_NS);
+    unfinished.charged_until_ns = unfinished.charged_until_ns.max(now) + charge;
+    unfinished.paused_until_ns = unfinished.charged_until_ns.saturating_sub(BURST_NS).max(end + LEAST_PAUSE_NS);
     0
 }
 
