@@ -1,8 +1,10 @@
 //! The builds of the runtimes that `cargo xtask test` has installed, and playing a scene of the workloads on each.
 
-use std::env;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, io, ptr};
 
 use crate::{Gated, Live, Profile, Run, Stack, in_guest, workload, workload_folder};
 
@@ -26,7 +28,23 @@ pub struct Runtime {
 pub fn each(kind: &'static str) -> impl Iterator<Item = Runtime> {
     let programs: Vec<_> = env::split_paths(&installed(&format!("PROFILER_{}S", kind.to_uppercase()))).collect();
     let builds = programs.into_iter().map(move |program| Runtime { kind, program, flags: Vec::new() });
-    builds.inspect(|runtime| eprintln!("with {}", runtime.program.display()))
+    builds.inspect(|runtime| {
+        eprintln!("with {}", runtime.program.display());
+        if runtime.is_java() {
+            lock_class_archive(&runtime.program);
+        }
+    })
+}
+
+/// Keeps a JVM's shared class archive, if it has one, in memory until the suite ends. A machine that reclaims memory ahead of
+/// need drops its pages at any time, and a stack is truncated at a method that is described in such a page.
+fn lock_class_archive(java: &Path) {
+    let archive = fs::canonicalize(java).unwrap().with_file_name("../lib/server/classes.jsa");
+    let Ok(file) = File::open(archive) else { return };
+    let (len, flags) = (file.metadata().unwrap().len() as usize, libc::MAP_SHARED | libc::MAP_LOCKED);
+    // SAFETY: the mapping is new, and nothing reads it.
+    let start = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_READ, flags, file.as_raw_fd(), 0) };
+    assert_ne!(start, libc::MAP_FAILED, "{}", io::Error::last_os_error());
 }
 
 pub fn each_of_all() -> impl Iterator<Item = Runtime> {

@@ -129,7 +129,11 @@ fn every_thread_of_the_host_has_its_wall_time_and_its_stack() {
     for comm in ["kthreadd", "refund", "spinner"] {
         assert_near(profile.sum("wall", |stack| stack.comm == comm), duration, 3.0);
     }
-    assert!(!profile.stderr.contains("worker_thread"), "{}", profile.stderr);
+    // Idle workers of the kernel are folded. One that runs, or waits for a CPU or a lock, is rightly in the other tables.
+    for heading in ["~blocked  function", "offcpu  count  function"] {
+        let table = profile.stderr.split("\n\n").find(|table| table.contains(heading)).unwrap();
+        assert!(!table.contains("worker_thread"), "{}", profile.stderr);
+    }
     let threads = capture(["threads", "-a"]);
     assert_eq!(threads.count(|stack| stack.has("kthreadd_[k]") || stack.has("refund")), 2);
 }

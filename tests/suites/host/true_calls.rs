@@ -79,9 +79,22 @@ struct Code {
 }
 
 impl Code {
-    fn decode(&mut self, file: &str, offset: u64) -> Instruction {
+    fn bytes(&mut self, file: &str, offset: u64) -> &[u8] {
         let bytes = self.files.entry(file.into()).or_insert_with(|| fs::read(file).unwrap());
-        Decoder::with_ip(64, bytes.get(offset as usize..).unwrap_or_default(), offset, DecoderOptions::NONE).decode()
+        bytes.get(offset as usize..).unwrap_or_default()
+    }
+
+    fn decode(&mut self, file: &str, offset: u64) -> Instruction {
+        Decoder::with_ip(64, self.bytes(file, offset), offset, DecoderOptions::NONE).decode()
+    }
+
+    /// Whether this is the code that a signal's handler returns to. The kernel puts it on the stack, so no call leads from it
+    /// to the handler, or to it from the code that was interrupted.
+    fn returns_from_signal(&mut self, (file, offset): &Place) -> bool {
+        // `mov rax, 15` and `syscall`.
+        const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
+        let mut starts = offset.saturating_sub(SIGRETURN.len() as u64)..=offset + 1;
+        file.starts_with('/') && starts.any(|start| self.bytes(file, start).starts_with(&SIGRETURN))
     }
 
     fn reach(&mut self, file: &str, start: u64) -> Option<HashSet<u64>> {
@@ -129,7 +142,9 @@ fn false_calls(samples: &[Sample]) -> Vec<&[Place]> {
     let (mut code, pairs) =
         (Code::default(), HashSet::<_>::from_iter(samples.iter().flat_map(|sample| sample.frames.windows(2))));
     eprintln!("{} distinct calls", pairs.len());
-    pairs.into_iter().filter(|pair| !code.calls(&pair[1], &pair[0])).collect()
+    let mut is_true =
+        |pair: &[Place]| code.calls(&pair[1], &pair[0]) || pair.iter().any(|place| code.returns_from_signal(place));
+    pairs.into_iter().filter(|pair| !is_true(pair)).collect()
 }
 
 fn count<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
@@ -194,6 +209,16 @@ fn a_skipped_frame_is_noticed() {
 }
 
 #[test]
+fn a_signal_frame_is_no_false_call() {
+    let folder = tempfile::tempdir().unwrap();
+    let record = ["record", "-e", "page-faults", "-c", "1", "-o", "ours.pb.gz", "--", &workload("in_handler")];
+    Run::ok(profiler().args(record).current_dir(&folder));
+    let (ours, mut code) = (read_ours(&folder.path().join("ours.pb.gz")), Code::default());
+    assert!(count(ours.iter().filter(|it| it.frames.iter().any(|place| code.returns_from_signal(place)))) > 50.0);
+    assert_eq!(false_calls(&ours), Vec::<&[Place]>::new());
+}
+
+#[test]
 fn nginx_serving_tls() {
     let port = free_port();
     let (folder, _) = build(&format!(
@@ -221,10 +246,9 @@ fn ffmpeg_encoding_video() {
     let encode = "ffmpeg -v error -readrate 2 -f lavfi -i testsrc2=size=640x360:duration=16 -pix_fmt yuv420p -f null -c:v libx264 - \
                   -vf scale=480:270 -f null -c:v mpeg4 -\n";
     let folder = tempfile::tempdir().unwrap();
-    // The samples that follow the first in a library's constructor come before its table, while copies of stacks pause.
+    // The first runs fill the ring with copies of stacks, faster than the tables of so many libraries are built.
     std::os::unix::fs::symlink("/usr/bin/ffmpeg", folder.path().join("warm-up")).unwrap();
     fs::write(folder.path().join("runs"), "./warm-up -version\n".repeat(3) + encode).unwrap();
-    // A shell would handle SIGCHLD, and no call leads to a signal's handler.
     check(folder.path(), "exec xargs -a runs -L 1 env", || {});
 }
 

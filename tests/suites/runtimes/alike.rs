@@ -84,7 +84,7 @@ fn numbers(name: &str) -> Vec<u32> {
 #[test]
 fn code_that_is_made_and_dropped_never_has_an_old_name() {
     // Samples are shared out among inlined methods only roughly. Without its counters, the VM's methods are read at every walk.
-    // The kernel may drop the pages of the shared class archive at any time, and a stack is truncated at a method in those.
+    // The other tests run with the shared class archive, and this one without.
     let flags =
         ["-Xshare:off", "-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Scenes::mark*", "-XX:-UsePerfData"];
     let javas = each("java").flat_map(|java| [java.with(&flags[..3]), java.with(&flags)]);
