@@ -129,6 +129,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Column {
     /// The key of threads' elapsed time.
     pub const WALL: &str = "wall";
+    /// The key of the time waited for locks.
+    pub const LOCK: &str = "lock";
     /// The keys of memory.
     pub const RESIDENT: &str = "resident";
     pub const RESIDENT_PEAK: &str = "resident-peak";
@@ -219,12 +221,15 @@ impl Cgroup {
 /// What a container runtime or systemd calls a cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Container {
-    /// `docker`, `containerd`, `cri-o`, `podman`, `crun`, `runc` or `systemd`.
+    /// Such as `docker`, `containerd`, `lxc` or `systemd`.
     pub runtime: String,
     pub id: Option<String>,
     pub name: Option<String>,
     pub pod: Option<String>,
     pub namespace: Option<String>,
+    /// Another name by which a running container can be found.
+    #[serde(skip)]
+    pub alias: Option<String>,
 }
 
 /// What tells one row of a profile from another.

@@ -7,6 +7,15 @@ pub enum Kind<'a> {
         runtime: Option<&'static str>,
         id: &'a str,
     },
+    /// A container or task whose name is in the path.
+    Named {
+        runtime: &'static str,
+        id: Option<&'a str>,
+        name: &'a str,
+    },
+    EcsTask {
+        id: &'a str,
+    },
     Pod {
         uid: String,
     },
@@ -35,10 +44,12 @@ pub fn components(path: &str) -> impl DoubleEndedIterator<Item = (&str, &str)> {
 ///
 /// The outermost container counts, because a container chooses the names below its own and could pose as another.
 pub fn owner(path: &str) -> Option<(&str, Kind<'_>)> {
-    let container = components(path).find_map(|(top, name)| Some((top, container(top, name)?)));
+    let container =
+        components(path).find_map(|(top, name)| Some((top, container(top, name).or_else(|| named(top, name))?)));
     let unit = || components(path).rev().find(|(_, name)| name.ends_with(".service") || name.ends_with(".scope"));
     container
         .or_else(|| pod(path).map(|(top, uid)| (top, Kind::Pod { uid })))
+        .or_else(|| ecs_task(path).map(|(top, id)| (top, Kind::EcsTask { id })))
         // systemd puts an underscore before a name that could be taken for one of the kernel's files.
         .or_else(|| unit().map(|(top, name)| (top, Kind::Unit { name: name.strip_prefix('_').unwrap_or(name) })))
 }
@@ -60,6 +71,47 @@ fn container<'a>(top: &str, name: &'a str) -> Option<Kind<'a>> {
         }
     };
     Some(Kind::Container { runtime, id })
+}
+
+/// Whether `text` is 32 hex digits, with or without the dashes of a UUID.
+fn is_uuid(text: &str) -> bool {
+    [32, 36].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+}
+
+fn named<'a>(top: &str, name: &'a str) -> Option<Kind<'a>> {
+    let parent = &top[..top.len() - name.len()];
+    let lxc = |name| Kind::Named { runtime: "lxc", id: None, name };
+    match components(top).next()?.1 {
+        // Incus and LXD use LXC. The other two forms are those of LXC 3, and of LXC 2 and Proxmox.
+        _ if let Some(own) = name.strip_prefix("lxc.payload.").filter(|own| !own.is_empty()) => Some(lxc(own)),
+        "lxc.payload" | "lxc" if components(parent).count() == 1 => Some(lxc(name)),
+        // The allocation's id, a dot, and the task's name.
+        "nomad.slice" | "nomad" => {
+            let (id, task) = name.strip_suffix(".scope").unwrap_or(name).split_at_checked(36)?;
+            let name = task.strip_prefix(['.', '-']).filter(|task| is_uuid(id) && !task.is_empty())?;
+            Some(Kind::Named { runtime: "nomad", id: Some(id), name })
+        }
+        // On Fargate a container's id is its task's, a dash and a number.
+        "ecs" => {
+            let (task, number) = name.split_once('-')?;
+            let is_container = is_uuid(task) && number.parse::<u64>().is_ok();
+            is_container.then_some(Kind::Named { runtime: "ecs", id: Some(name), name })
+        }
+        _ => None,
+    }
+}
+
+/// The cgroup and id of the task of Amazon ECS in which `path` lies.
+pub fn ecs_task(path: &str) -> Option<(&str, &str)> {
+    let root = components(path).next()?.1;
+    components(path).find_map(|(top, name)| {
+        let id = match root {
+            "ecs" => name,
+            "ecstasks.slice" => name.strip_prefix("ecstasks-")?.strip_suffix(".slice")?,
+            _ => return None,
+        };
+        is_uuid(id).then_some((top, id))
+    })
 }
 
 /// The cgroup and UID of the pod in which `path` lies.

@@ -53,7 +53,8 @@ fn spellings(container: &Container) -> Vec<String> {
     // name ambiguous.
     let nameless = container.name.is_none() && container.id.as_deref().is_some_and(super::path::is_id);
     let whole = (0..parts.len()).filter(|_| !nameless).map(|first| parts[first..].join("/"));
-    whole.chain(container.name.iter().filter_map(|name| Some(name.strip_suffix(".service")?.to_owned()))).collect()
+    let service = container.name.iter().filter_map(|name| Some(name.strip_suffix(".service")?.to_owned()));
+    whole.chain(service).chain(container.alias.clone()).collect()
 }
 
 /// How well `wanted` fits; less is better. Names come before ids, as in Docker, and containers before units.

@@ -44,6 +44,8 @@ pub fn describe(host: &Host, cgroup: &str, kind: Kind) -> Container {
     };
     let mut container = match kind {
         Kind::Unit { name } => return Container { name: Some(name.into()), ..bare("systemd", None) },
+        Kind::Named { runtime, id, name } => Container { name: Some(name.into()), ..bare(runtime, id) },
+        Kind::EcsTask { id } => bare("ecs", Some(id)),
         Kind::Pod { uid } => bare("kubernetes", Some(&uid)),
         Kind::Container { runtime, id } => {
             let user = path::user(cgroup);
@@ -55,6 +57,9 @@ pub fn describe(host: &Host, cgroup: &str, kind: Kind) -> Container {
             found.or_else(|| container_log(host, unknown, id)).unwrap_or_else(|| bare(unknown, Some(id)))
         }
     };
+    if let Some((_, task)) = path::ecs_task(cgroup) {
+        (container.runtime, container.pod) = ("ecs".into(), Some(task.into()));
+    }
     if container.pod.is_none() {
         (container.namespace, container.pod) = path::pod(cgroup).and_then(|(_, uid)| pod_log(host, &uid)).unzip();
     }
@@ -74,7 +79,17 @@ pub fn labelled(runtime: &str, id: &str, name: Option<&str>, labels: &Labels) ->
     let sandbox = (label("io.kubernetes.cri.container-type") == Some("sandbox")).then_some("POD");
     let [name, pod, namespace] = [own.or(sandbox).or(label("nerdctl/name")).or(name), pod, namespace]
         .map(|text| Some(text.filter(|text| !text.is_empty())?.chars().take(LONGEST_NAME).collect()));
-    Container { runtime: runtime.into(), id: Some(id.into()), name, pod, namespace }
+    Container { runtime: runtime.into(), id: Some(id.into()), name, pod, namespace, alias: None }
+}
+
+/// Names a container as its task definition does. Docker's name for it differs in each task.
+fn name_by_ecs(container: &mut Container, labels: &Labels) {
+    let label = |key| Some(labels.get(&format!("com.amazonaws.ecs.{key}"))?.chars().take(LONGEST_NAME).collect());
+    let Some(name) = label("container-name") else { return };
+    container.runtime = "ecs".into();
+    container.alias = container.name.replace(name);
+    container.namespace = label("task-definition-family");
+    container.pod = label("task-arn").and_then(|arn: String| Some(arn.rsplit_once('/')?.1.into()));
 }
 
 fn home(host: &Host, user: Option<u32>) -> Option<String> {
@@ -110,10 +125,14 @@ fn docker(host: &Host, id: &str, user: Option<u32>) -> Option<Container> {
     ];
     let saved: Saved =
         roots.iter().flatten().find_map(|root| host.json(&format!("{root}/containers/{id}/config.v2.json")))?;
-    let mut labels = saved.config.and_then(|config| config.labels).unwrap_or_default();
-    // An image brings labels of its own, so they count only where the name shows that kubelet made the container.
-    labels.retain(|_, _| saved.name.starts_with("/k8s_"));
-    Some(labelled("docker", id, Some(saved.name.trim_start_matches('/')), &labels))
+    let labels = saved.config.and_then(|config| config.labels).unwrap_or_default();
+    // An image brings labels of its own, so they count only where the name shows that kubelet or ECS made the container.
+    let (name, none) = (saved.name.trim_start_matches('/'), Labels::new());
+    let mut container = labelled("docker", id, Some(name), if name.starts_with("k8s_") { &labels } else { &none });
+    if name.starts_with("ecs-") {
+        name_by_ecs(&mut container, &labels);
+    }
+    Some(container)
 }
 
 fn containerd(host: &Host, id: &str) -> Option<Container> {
@@ -169,7 +188,7 @@ fn container_log(host: &Host, runtime: &str, id: &str) -> Option<Container> {
             return None;
         };
         let [id, name, pod, namespace] = [id, name, pod, namespace].map(|text| Some(text.to_owned()));
-        Some(Container { runtime: runtime.into(), id, name, pod, namespace })
+        Some(Container { runtime: runtime.into(), id, name, pod, namespace, alias: None })
     })
 }
 

@@ -69,6 +69,47 @@ fn docker_under_both_drivers() {
 }
 
 #[test]
+fn lxc_nomad_and_ecs() {
+    let (node, a, b, task) = (Node::new(), id('a'), id('b'), "0123456789abcdef".repeat(2));
+    let labels = json!({
+        "com.amazonaws.ecs.container-name": "app",
+        "com.amazonaws.ecs.task-definition-family": "shop",
+        "com.amazonaws.ecs.task-arn": format!("arn:aws:ecs:eu-west-1:1:task/prod/{task}"),
+    });
+    for (id, name) in [(&a, "/ecs-shop-3-app-f00d"), (&b, "/impostor")] {
+        let saved = json!({"Name": name, "Config": {"Labels": labels}});
+        node.write(&format!("/var/lib/docker/containers/{id}/config.v2.json"), saved);
+    }
+    let (slice, app) = (format!("/ecstasks.slice/ecstasks-{task}.slice"), format!("ecs shop/{task}/app"));
+    for (cgroup, expected) in [
+        ("/lxc.payload.web/system.slice/nginx.service".into(), "lxc web"),
+        (format!("/lxc.payload.shop_web/docker/{a}"), "lxc shop_web"),
+        ("/lxc.payload/web".into(), "lxc web"),
+        ("/lxc/101/ns/init.scope".into(), "lxc 101"),
+        ("/lxc.monitor.web".into(), "none"),
+        ("/lxc".into(), "none"),
+        (format!("/nomad.slice/share.slice/{UID}.api.v2.scope"), "nomad api.v2"),
+        (format!("/nomad.slice/{UID}-api.scope/child"), "nomad api"),
+        (format!("/nomad/{UID}.api"), "nomad api"),
+        ("/nomad.slice/share.slice".into(), "none"),
+        (format!("{slice}/docker-{a}.scope"), &app),
+        (format!("/ecs/prod/{task}/{a}"), &app),
+        (format!("/docker/{a}"), &app),
+        (format!("/docker/{b}"), "docker impostor"),
+        (format!("/docker/{b}/lxc.payload.web"), "docker impostor"),
+        (format!("/ecs/{task}/{task}-17"), &format!("ecs {task}/{task}-17")),
+        (format!("/ecs/{task}/{}", id('c')), &format!("ecs {task}")),
+        (slice.clone(), &format!("ecs {task}")),
+    ] {
+        assert_eq!(node.describe(&cgroup), expected, "{cgroup}");
+    }
+    let cgroups = [slice.clone(), format!("{slice}/docker-{a}.scope")];
+    for (typed, index) in [(&*task, 0), ("app", 1), ("ecs-shop-3-app-f00d", 1)] {
+        assert_eq!(search::find(&mut node.names(), typed, &cgroups).unwrap(), cgroups[index]);
+    }
+}
+
+#[test]
 fn kubernetes_on_each_runtime() {
     let (node, a, b, c) = (Node::new(), id('a'), id('b'), id('c'));
     let labels = json!({
