@@ -3,14 +3,21 @@
 //! The process controls its own file system. It could use a symbolic link to point the profiler at a file of the host,
 //! or put a FIFO or a device where a binary is expected.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+
+/// As in the kernel.
+const MOST_LINKS: usize = 40;
+/// Each folder on a path that is resolved by steps takes a descriptor.
+const DEEPEST_STEPS: usize = 128;
 
 /// The magic numbers of the kernel's pseudo file systems. Their files claim to be regular, but reading one can expose
 /// the host's state, block, or never end.
@@ -74,7 +81,36 @@ fn resolve(root: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     // With `RESOLVE_IN_ROOT`, a path that holds `..` fails with `EAGAIN` if anything on the host was renamed or mounted
     // during the lookup, since the kernel cannot then rule out an escape. So try again.
     let settled = std::iter::repeat_with(attempt).take(16).find(|result| !matches!(result, Err(Errno::AGAIN)));
-    Ok(settled.unwrap_or(Err(Errno::AGAIN))?)
+    match settled.unwrap_or(Err(Errno::AGAIN)) {
+        // A seccomp filter cannot see this call's flags, so systemd's `DynamicUser` and `RestrictSUIDSGID` refuse it altogether.
+        Err(Errno::NOSYS | Errno::PERM) => resolve_by_steps(root.as_fd(), path),
+        resolved => Ok(resolved?),
+    }
+}
+
+/// The same, one name at a time. The kernel follows no link and no `..` here, so neither can lead out of `root`.
+fn resolve_by_steps(root: BorrowedFd, path: &Path) -> io::Result<OwnedFd> {
+    let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsStr::to_owned));
+    let (mut entered, mut left, mut links) = (Vec::<OwnedFd>::new(), names(path), 0);
+    while let Some(name) = left.pop() {
+        match name.as_bytes() {
+            b"/" => entered.clear(),
+            b".." => drop(entered.pop()),
+            b"." => {}
+            _ if entered.len() >= DEEPEST_STEPS || links > MOST_LINKS => return Err(Errno::LOOP.into()),
+            _ => {
+                let folder = entered.last().map_or(root, AsFd::as_fd);
+                let next = fs::openat(folder, &name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+                if FileType::from_raw_mode(fs::fstat(&next)?.st_mode) == FileType::Symlink {
+                    left.extend(names(OsStr::from_bytes(fs::readlinkat(&next, "", Vec::new())?.as_bytes()).as_ref()));
+                    links += 1;
+                } else {
+                    entered.push(next);
+                }
+            }
+        }
+    }
+    entered.pop().map_or_else(|| root.try_clone_to_owned(), Ok)
 }
 
 /// Opens for reading what an `O_PATH` handle refers to, if that is a regular file.
@@ -99,6 +135,8 @@ pub fn open_mapped(pid: u32, addresses: &Range<u64>) -> Option<File> {
 mod tests {
     use std::os::unix::fs::symlink;
 
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -115,6 +153,26 @@ mod tests {
             assert_eq!(io::read_to_string(root.open(Path::new(path)).unwrap()).unwrap(), "container");
         }
         assert_eq!(root.open(Path::new("/absolute")).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn steps_lead_where_the_kernel_does(path in "/?((a|b|up|top|out|loop|[.][.])/){0,5}(file|a|out)") {
+            let outside = tempfile::tempdir().unwrap();
+            let inside = outside.path().join("root");
+            std::fs::create_dir_all(inside.join("a/b")).unwrap();
+            for folder in ["..", "", "a", "a/b"].map(|folder| inside.join(folder)) {
+                std::fs::write(folder.join("file"), "").unwrap();
+                for (link, to) in [("up", Path::new("../..")), ("top", "/a".as_ref()), ("out", outside.path()), ("loop", "loop".as_ref())] {
+                    symlink(to, folder.join(link)).unwrap();
+                }
+            }
+            let root = File::open(inside).unwrap();
+            let inode = |found: io::Result<OwnedFd>| found.map(|it| fs::fstat(it).unwrap().st_ino).map_err(|it| it.kind());
+            prop_assert_eq!(inode(resolve_by_steps(root.as_fd(), path.as_ref())), inode(resolve(&root, path.as_ref())));
+        }
     }
 
     #[test]
