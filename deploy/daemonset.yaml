@@ -64,8 +64,12 @@ spec:
             capabilities:
               drop: [ALL]
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, CHECKPOINT_RESTORE]
+            # Until late 2025, CRI-O's default refused perf_event_open without SYS_ADMIN. With containerd, RuntimeDefault works.
             seccompProfile:
-              type: RuntimeDefault
+              type: Unconfined
+            # Where SELinux is enforced, container_t may neither load eBPF nor read other containers' files.
+            seLinuxOptions:
+              type: spc_t
             # The default profile forbids looking at processes outside it.
             appArmorProfile:
               type: Unconfined

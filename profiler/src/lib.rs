@@ -6,6 +6,7 @@ mod bpf;
 mod capture;
 mod cli;
 mod clock_time;
+mod denial;
 mod descriptors;
 mod event;
 mod event_loop;

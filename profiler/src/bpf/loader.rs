@@ -17,6 +17,7 @@ use aya_obj::{EbpfSectionKind, Function, ProgramSection};
 
 use super::successors::Loaded;
 use super::{Needs, Program, support, sys};
+use crate::denial::{self, Call};
 
 #[cfg(target_arch = "x86_64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
@@ -109,9 +110,10 @@ impl Loader {
             let types = code.btf.as_ref().context("the object has no BTF")?.to_bytes();
             anyhow::Ok(Self { file, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps, optional_maps })
         };
-        let loader = make().context(
-            "cannot make the eBPF maps; this needs CAP_BPF and CAP_PERFMON outside any user namespace, and free memory",
-        )?;
+        let loader = make().with_context(|| {
+            let otherwise = || "this needs CAP_BPF and CAP_PERFMON, and free memory".into();
+            format!("cannot make the eBPF maps: {}", denial::obstacle(Call::Bpf).unwrap_or_else(otherwise))
+        })?;
         let linked = loader.relocate(code, &[])?;
         Ok((loader, linked))
     }

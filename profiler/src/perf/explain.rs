@@ -4,6 +4,7 @@ use anyhow::{Error, anyhow};
 use perf_event_open_sys::bindings as abi;
 use rustix::io::Errno;
 
+use crate::denial::{self, Call};
 use crate::event::Event;
 
 /// Whether `errno` says that this machine lacks the event, not that we lack rights or resources.
@@ -13,7 +14,10 @@ pub fn is_unsupported(errno: Errno) -> bool {
 
 pub fn refusal(event: &Event, errno: Errno) -> Error {
     let breakpoint = event.attr.type_ == abi::PERF_TYPE_BREAKPOINT;
+    let is_denied = [Errno::ACCESS, Errno::PERM, Errno::NOSYS].contains(&errno);
+    let obstacle = is_denied.then(|| denial::obstacle(Call::PerfEventOpen)).flatten();
     let advice = match errno {
+        _ if let Some(obstacle) = &obstacle => obstacle,
         Errno::ACCESS | Errno::PERM => "this needs CAP_PERFMON; run as root or grant it, and see `profiler doctor`",
         Errno::NOSYS => "the kernel lacks CONFIG_PERF_EVENTS, or a seccomp filter hides the call",
         Errno::MFILE | Errno::NFILE => "raise the limit on file descriptors with `ulimit -n`",

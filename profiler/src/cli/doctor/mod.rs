@@ -19,6 +19,7 @@ use serde::Serialize;
 use super::flags::{TargetArgs, TuningArgs};
 use super::list::Style;
 use crate::capture::{Capture, Plan, Tuning, Unwind};
+use crate::denial::{self, Call};
 use crate::event::{self, Machine};
 use crate::perf::probe;
 use crate::scope::Target;
@@ -72,8 +73,15 @@ fn failure(detail: impl Into<String>, fix: impl Into<String>) -> Finding {
     Finding { status: Verdict::Failure, ..warning(detail, fix) }
 }
 
-const GET_RIGHTS: &str =
-    "run as root, or with CAP_BPF and CAP_PERFMON; in a container, seccomp must allow the call too";
+const GET_RIGHTS: &str = "run as root, or with CAP_BPF and CAP_PERFMON";
+
+/// A failure of `call`, with what stands in its way.
+fn denied(call: Call, detail: &str) -> Finding {
+    match denial::obstacle(call).as_ref().and_then(|obstacle| obstacle.split_once("; ")) {
+        Some((cause, cure)) => failure(format!("{detail}: {cause}"), cure),
+        None => failure(detail, GET_RIGHTS),
+    }
+}
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let processes = args.target.target(&mut [], false, &[])?.as_ref().map(processes::examine).transpose()?;
@@ -155,7 +163,7 @@ fn ebpf() -> Finding {
                 return failure(format!("{program:?} programs may not call {helper:?}"), fix);
             }
             Err(error) => {
-                return failure(format!("cannot load a program: {:#}", anyhow::Error::from(error)), GET_RIGHTS);
+                return denied(Call::Bpf, &format!("cannot load a program: {:#}", anyhow::Error::from(error)));
             }
         }
     }
@@ -175,7 +183,7 @@ fn perf_events(machine: &Machine) -> Finding {
     match per_cpu().and_then(|_| count(machine, "cpu-clock")) {
         Ok(Some(1..)) => fine("cpu-clock counts"),
         Ok(_) => failure("cpu-clock does not count", "use a kernel with CONFIG_PERF_EVENTS=y; a sandbox may lack it"),
-        Err(error) => failure(error.root_cause().to_string().split(';').next().unwrap_or_default(), GET_RIGHTS),
+        Err(error) => denied(Call::PerfEventOpen, error.root_cause().to_string().split(';').next().unwrap_or_default()),
     }
 }
 
