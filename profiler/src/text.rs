@@ -1,6 +1,28 @@
-//! Text at the edges: lists as users type them, and untrusted names on their way to a terminal.
+//! Text at the edges: files and lists as users write them, and untrusted names on their way to a terminal.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::usage::Usage;
+
+/// A file that a person or their editor has saved. `most_bytes` is a number of whole MiB.
+pub fn read_file(path: &Path, most_bytes: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= most_bytes,
+        Usage(format!("{} is larger than {} MiB", path.display(), most_bytes >> 20))
+    );
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, Usage(format!("{} is not UTF-8; save it as that", path.display())));
+    Ok(text.into())
+}
 
 /// `text` with control characters and direction overrides spelled as escapes, so that it cannot drive a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {

@@ -1,7 +1,7 @@
 //! The flags that the capturing subcommands share, and their way into a [`Plan`].
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -106,13 +106,31 @@ pub struct EventArgs {
     /// Who owns what is counted between two samples [default: thread for a command or -p, else cgroup]
     #[arg(long, value_enum, value_name = "OWNER", ignore_case = true)]
     pub attribute: Option<Attribute>,
+
+    #[command(flatten)]
+    tables: TablesArgs,
+}
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct TablesArgs {
+    /// Take vendors' event names from the JSON tables in DIR: perf's pmu-events, or Intel's perfmon
+    #[arg(long, value_name = "DIR", env = "PROFILER_EVENT_TABLES")]
+    event_tables: Option<OsString>,
+}
+
+impl TablesArgs {
+    pub fn machine(&self) -> Result<event::Machine> {
+        event::Machine::host().with_tables(self.event_tables.as_deref().filter(|dir| !dir.is_empty()).map(Path::new))
+    }
 }
 
 impl EventArgs {
     /// The groups that were asked for, or else those of `default`.
     pub fn groups(&self, default: &str) -> Result<Vec<Group>> {
-        let default = [default.to_owned()];
-        event::resolve(if self.event.is_empty() { &default } else { &self.event }, &event::Machine::host())
+        match &self.event[..] {
+            [] => event::resolve(&[default.to_owned()], &event::Machine::host()),
+            lists => event::resolve(lists, &self.tables.machine()?),
+        }
     }
 }
 

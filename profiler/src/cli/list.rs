@@ -2,10 +2,12 @@
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use super::flags::TablesArgs;
 use crate::event::{self, Machine};
 use crate::perf::probe;
 use crate::text::printable;
@@ -19,6 +21,9 @@ pub struct Args {
 
     #[arg(long, value_enum, ignore_case = true, default_value = "table")]
     format: Style,
+
+    #[command(flatten)]
+    tables: TablesArgs,
 }
 
 /// The formats of a listing that is not a profile.
@@ -36,6 +41,8 @@ struct Entry {
     aliases: Vec<String>,
     /// What a PMU's event stands for.
     terms: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<Arc<str>>,
 }
 
 /// Each kind, with perf's short name for it.
@@ -50,12 +57,15 @@ const KINDS: [(&str, &str); 6] = [
 
 /// Every event that might work, and notes on what could not be looked at.
 fn candidates(machine: &Machine, kind: Option<&str>, notes: &mut Vec<String>) -> Vec<Entry> {
-    let plain = |name, kind| Entry { name, kind, aliases: Vec::new(), terms: None };
+    let plain = |name, kind| Entry { name, kind, aliases: Vec::new(), terms: None, description: None };
     let generic = event::generic_names().into_iter();
     let mut entries: Vec<_> =
         generic.map(|(kind, names)| Entry { aliases: names[1..].to_vec(), ..plain(names[0].clone(), kind) }).collect();
-    entries
-        .extend(machine.named_events().map(|(name, terms)| Entry { terms: Some(terms.into()), ..plain(name, "pmu") }));
+    entries.extend(machine.named_events().map(|(name, alias)| Entry {
+        terms: Some(alias.terms.clone()),
+        description: alias.description.clone(),
+        ..plain(name, "pmu")
+    }));
     if machine.has_pmu("breakpoint") {
         entries.push(plain("mem:ADDR[/LEN][:rwx]".into(), "breakpoint"));
     }
@@ -74,11 +84,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let whole = if pattern.contains(['*', '?', '[']) { pattern.clone() } else { format!("*{pattern}*") };
     let matcher = event::wildcard(&whole).map_err(|error| Usage(error.to_string()))?;
 
-    let (machine, mut notes) = (Machine::host(), Vec::new());
+    let (machine, mut notes) = (args.tables.machine()?, Vec::new());
     let mut entries = candidates(&machine, kind, &mut notes);
     entries.retain(|entry| match kind {
         Some(kind) => entry.kind == kind,
-        None => entry.aliases.iter().chain([&entry.name]).any(|name| matcher.is_match(name)),
+        None => {
+            let between_slashes = entry.name.split('/').nth(1).filter(|_| entry.kind == "pmu");
+            entry
+                .aliases
+                .iter()
+                .chain([&entry.name])
+                .map(|name| &**name)
+                .chain(between_slashes)
+                .any(|name| matcher.is_match(name))
+        }
     });
     let known = entries.len();
     // The kernel itself names the other kinds, so only the generic names can be missing here.
@@ -94,15 +113,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.format == Style::Json {
         writeln!(out, "{:#}", serde_json::json!({"version": 1, "events": entries, "notes": notes}))?;
     } else {
-        for Entry { name, kind, aliases, terms } in &entries {
+        for Entry { name, kind, aliases, terms, description } in &entries {
             let names = [std::slice::from_ref(name), aliases].concat().join(" or ");
             let line = format!("{names:56} {kind:10} {}", terms.as_deref().unwrap_or_default());
             writeln!(out, "{}", printable(line.trim_end()))?;
+            description.iter().try_for_each(|description| writeln!(out, "    {}", printable(description)))?;
         }
         notes.iter().try_for_each(|note| writeln!(io::stderr(), "note: {note}"))?;
     }
     out.flush()?;
     match (entries.len(), known) {
+        (0, 0) if let Some(reason) = machine.why_absent(|name| matcher.is_match(name)) => bail!(reason),
         (0, 0) => bail!("no event matches `{pattern}`"),
         (0, _) => bail!("no event that matches `{pattern}` works here; `profiler doctor` says why"),
         _ => Ok(ExitCode::SUCCESS),

@@ -4,11 +4,9 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Command, CommandFactory};
 use toml::de::{DeTable, DeValue};
@@ -26,14 +24,7 @@ type Layer = BTreeMap<String, Vec<OsString>>;
 
 /// A small file that a person wrote.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, Usage(format!("{} is larger than 1 MiB", path.display())));
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, Usage(format!("{} is not UTF-8; save it as that", path.display())));
-    Ok(text.into())
+    crate::text::read_file(path, MOST_BYTES)
 }
 
 /// Clap's complaint on one line, without its advice on flags.

@@ -23,7 +23,12 @@ type Files<'a> = &'a [(&'a str, &'a str)];
 const X86_FORMATS: Files = &[
     ("format/event", "config:0-7,32-35"),
     ("format/umask", "config:8-15"),
+    ("format/edge", "config:18"),
+    ("format/any", "config:21"),
     ("format/inv", "config:23"),
+    ("format/cmask", "config:24-31"),
+    ("format/offcore_rsp", "config1:0-63"),
+    ("format/frontend", "config1:0-23"),
     ("format/ldlat", "config1:0-15"),
     ("events/cpu-cycles", "event=0x3c"),
 ];

@@ -1,5 +1,6 @@
 //! What a machine offers to count: the PMUs in sysfs and the tracepoints in tracefs.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,14 +13,16 @@ use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, openat};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use super::Tracepoint;
-use super::pmu::Pmu;
+use super::pmu::{Alias, Pmu};
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
 pub struct Machine {
     /// By name.
     pub(super) pmus: Vec<Pmu>,
-    sysfs: PathBuf,
+    /// The events of vendors' tables whose PMU this machine lacks, each with the name of that.
+    pub(super) without_pmu: BTreeMap<String, String>,
+    pub(super) sysfs: PathBuf,
     may_mount: bool,
     /// tracefs's `events` directory.
     tracefs: OnceLock<rustix::io::Result<OwnedFd>>,
@@ -35,7 +38,7 @@ impl Machine {
         let devices = fs::read_dir(sysfs.join("bus/event_source/devices")).into_iter().flatten().flatten();
         let mut pmus: Vec<_> = devices.filter_map(|device| Pmu::read(&device.path())).collect();
         pmus.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { pmus, sysfs: sysfs.into(), may_mount: false, tracefs: OnceLock::new() }
+        Self { pmus, without_pmu: BTreeMap::new(), sysfs: sysfs.into(), may_mount: false, tracefs: OnceLock::new() }
     }
 
     /// The core PMUs of a machine with several kinds of CPU, by first CPU; none on other machines.
@@ -49,11 +52,17 @@ impl Machine {
         self.pmus.iter().any(|pmu| pmu.name == name)
     }
 
-    /// Every event that a PMU names, as `pmu/name/`, with its terms.
-    pub fn named_events(&self) -> impl Iterator<Item = (String, &str)> {
-        self.pmus.iter().flat_map(|pmu| {
-            pmu.aliases.iter().map(|(name, alias)| (format!("{}/{name}/", pmu.name), alias.terms.as_str()))
-        })
+    /// Every event that a PMU names, as `pmu/name/`.
+    pub fn named_events(&self) -> impl Iterator<Item = (String, &Alias)> {
+        self.pmus
+            .iter()
+            .flat_map(|pmu| pmu.aliases.iter().map(|(name, alias)| (format!("{}/{name}/", pmu.name), alias)))
+    }
+
+    /// Why an event of the vendor's tables, if `wanted` accepts one, is not among those.
+    pub fn why_absent(&self, wanted: impl Fn(&str) -> bool) -> Option<String> {
+        let (name, pmu) = self.without_pmu.iter().find(|(name, _)| wanted(name))?;
+        Some(format!("`{name}` is in the tables, but this machine has no PMU `{pmu}`; see `profiler doctor`"))
     }
 
     fn tracefs(&self) -> Result<&OwnedFd> {

@@ -16,6 +16,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 mod tracepoint;
+mod vendor;
 
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 

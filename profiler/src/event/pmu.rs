@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use perf_event_open_sys::bindings::perf_event_attr;
 
@@ -30,12 +31,14 @@ pub struct Format {
 }
 
 /// A named event.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Alias {
     /// Such as `event=0xcd,umask=0x1,ldlat=3`.
     pub terms: String,
     pub unit: String,
     pub scale: Option<f64>,
+    /// From a vendor's table.
+    pub description: Option<Arc<str>>,
 }
 
 impl Format {
@@ -88,7 +91,8 @@ impl Pmu {
         let aliases = events.iter().filter(|(name, _)| !about_another(name)).map(|(name, terms)| {
             let unit = events.get(&format!("{name}.unit")).cloned().unwrap_or_default();
             let scale = events.get(&format!("{name}.scale")).and_then(|scale| scale.parse().ok());
-            (name.clone(), Alias { terms: terms.clone(), unit, scale: scale.filter(|s: &f64| s.is_finite()) })
+            let scale = scale.filter(|scale: &f64| scale.is_finite());
+            (name.clone(), Alias { terms: terms.clone(), unit, scale, description: None })
         });
         let formats = files(&directory.join("format")).into_iter();
         let cpus = |file| crate::scope::cpus::parse(&line(&directory.join(file))?);

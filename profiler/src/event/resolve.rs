@@ -266,6 +266,9 @@ fn unknown(typed: &Typed, machine: &Machine) -> Mistake {
     if ["duration_time", "user_time", "system_time"].iter().any(|name| head.is(name)) {
         return head.mistake(format!("`{}` is perf's own figure, not an event; leave it out", head.text));
     }
+    if let Some(reason) = machine.why_absent(|name| head.is(name)) {
+        return head.mistake(reason);
+    }
     if head.is("cpu") && typed.terms.is_some() {
         return head.mistake("this machine has no PMU for its CPUs; `profiler list` shows what it can count");
     }
@@ -273,8 +276,10 @@ fn unknown(typed: &Typed, machine: &Machine) -> Mistake {
     let aliases = machine.pmus.iter().flat_map(|pmu| pmu.aliases.keys().cloned());
     let pmus = machine.pmus.iter().filter(|_| typed.terms.is_some()).map(|pmu| pmu.name.clone());
     let mut near = suggestion(head.text, generic.chain(aliases).chain(pmus));
-    if near.is_empty() && head.text.contains('.') {
-        near = "; vendors' event tables are not built in, so give its code, as in cpu/event=0xc0,umask=0x1/".into();
+    let mut all_aliases = machine.pmus.iter().flat_map(|pmu| pmu.aliases.values());
+    let has_tables = !machine.without_pmu.is_empty() || all_aliases.any(|alias| alias.description.is_some());
+    if near.is_empty() && head.text.contains('.') && !has_tables {
+        near = "; for a vendor's event give --event-tables, or its code, as in cpu/event=0xc0,umask=0x1/".into();
     } else if near.is_empty()
         && let Some(tracepoint) = machine.tracepoints("*", head.text).unwrap_or_default().first()
     {
