@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let measure = view.measure(&profile)?;
     let positions = profile.positions(&function, measure);
     ensure!(positions.function.total > 0, "`{function}` has no {}; choose another --value", measure.key(&profile));
-    let files = CodeFiles::new(&profile, &positions, &args.source_dir, &args.input.debug_dir)?;
+    let files = CodeFiles::new(&profile, &positions.processes, &args.source_dir, &args.input.debug_dir)?;
     let annotation = Annotation::new(&profile, &function, measure, &positions, &files);
     outputs.write_with(|format, out| annotation.write(format, &view, out))?;
     Ok(ExitCode::SUCCESS)

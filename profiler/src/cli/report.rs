@@ -53,7 +53,8 @@ pub fn run(Args { by, sort, callers, limit, input, mut output }: Args) -> Result
         output.format.get_or_insert(Format::Table);
     }
     let outputs = output.open(None)?;
-    let view = View { by, sort, limit, value: input.value.clone(), ..output.view(saved::table_width()) };
+    let (value, debug_dirs) = (input.value.clone(), input.debug_dir.clone());
+    let view = View { by, sort, limit, value, debug_dirs, ..output.view(saved::table_width()) };
     if by == By::Time
         && outputs.formats().all(|format| format == Format::Table)
         && let Some((chart, note)) = input.chart_alone(by_time::most_rows(&view))?
@@ -62,7 +63,7 @@ pub fn run(Args { by, sort, callers, limit, input, mut output }: Args) -> Result
         return Ok(ExitCode::SUCCESS);
     }
     let slices = |format| match format {
-        Format::Pprof => Some(MOST_SLICES),
+        Format::Pprof | Format::Firefox | Format::Speedscope => Some(MOST_SLICES),
         _ if by == By::Time => Some(by_time::most_rows(&view).min(MOST_SLICES)),
         Format::Html => Some(page::RESOLUTION.most_slices),
         _ => None,

@@ -1,4 +1,4 @@
-//! Reading a profile back: ours, or another tool's pprof or folded stacks, gzipped or not.
+//! Reading a profile back: ours, perf's, or another tool's pprof or folded stacks, gzipped or not.
 //!
 //! The content decides what a file is, not its name. Every limit on what a file may hold is here.
 
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::read::MultiGzDecoder;
 
 pub use super::pprof::Head;
-use super::{folded, pprof};
+use super::{folded, perf_data, pprof};
 use crate::profile::{Profile, add};
 use crate::units::{amount, grouped};
 
@@ -65,22 +65,26 @@ fn at_most(source: impl Read, limit: u64) -> io::Result<Option<Vec<u8>>> {
 /// The profile in the content of a file.
 pub fn parse(bytes: &[u8]) -> Result<Profile> {
     if !bytes.starts_with(GZIP) {
-        return parse_unpacked(bytes);
+        return parse_unpacked(bytes, bytes.len());
     }
-    let limit = (bytes.len() as u64 * MOST_EXPANSION).clamp(SMALL, MOST_BYTES);
-    match at_most(MultiGzDecoder::new(bytes), limit) {
-        Ok(Some(unpacked)) => parse_unpacked(&unpacked),
+    parse_unpacked(&unpack(MultiGzDecoder::new(bytes), bytes.len())?, bytes.len())
+}
+
+/// All that a `decoder` makes of so many packed bytes.
+pub fn unpack(decoder: impl Read, packed_bytes: usize) -> Result<Vec<u8>> {
+    let limit = (packed_bytes as u64 * MOST_EXPANSION).clamp(SMALL, MOST_BYTES);
+    match at_most(decoder, limit) {
+        Ok(Some(unpacked)) => Ok(unpacked),
         Ok(None) => bail!("it unpacks to more than {}, the limit for a file of its size", amount(limit, "bytes")),
         Err(error) => bail!("it is damaged or cut short ({error}); copy or capture it again"),
     }
 }
 
-fn parse_unpacked(bytes: &[u8]) -> Result<Profile> {
+fn parse_unpacked(bytes: &[u8], file_bytes: usize) -> Result<Profile> {
     ensure!(!bytes.is_empty(), "it is empty");
-    ensure!(
-        !bytes.starts_with(b"PERFILE2"),
-        "it is a perf.data file; turn it into folded stacks with `perf script | inferno-collapse-perf`"
-    );
+    if perf_data::has_magic(bytes) {
+        return perf_data::read(bytes, file_bytes);
+    }
     // Every pprof file holds a zero byte, the length of its first string, which must be empty. Text has none unless it
     // is UTF-16, which is recognised by its byte order mark.
     if bytes.contains(&0) && encoding_rs::Encoding::for_bom(bytes).is_none() {

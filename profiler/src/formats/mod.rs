@@ -1,13 +1,19 @@
-//! A profile in each of its formats, one file a format. Every output reads a [`Profile`] and nothing else.
+//! A profile in each of its formats, one file a format. Every output reads a [`Profile`] and nothing else, but for the
+//! compiler's, which needs more of a program's DWARF than a profile keeps.
 
 pub mod file;
+mod firefox;
 pub mod folded;
 mod json;
+mod llvm_sample;
 pub mod load;
-mod pprof;
+mod perf_data;
+pub mod pprof;
+mod speedscope;
 pub mod svg;
 #[cfg(test)]
 pub mod tests;
+mod threads;
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -32,6 +38,12 @@ pub enum Format {
     Svg,
     /// One page with a flame graph, tables and histograms
     Html,
+    /// For the Firefox Profiler, with threads and time
+    Firefox,
+    /// For speedscope
+    Speedscope,
+    /// For clang's -fprofile-sample-use
+    LlvmSample,
 }
 
 /// Writes `profile` to `out`, in many small writes.
@@ -47,7 +59,7 @@ pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Writ
     }
     let folds = is_for_people && !view.idle && view.callers.is_none();
     let mut profile = if folds { shown.folding_idle() } else { Cow::Borrowed(&*shown) };
-    if view.by == By::Line && !matches!(format, Format::Json | Format::Pprof) {
+    if view.by == By::Line && !matches!(format, Format::Json | Format::Pprof | Format::LlvmSample) {
         profile.to_mut().split_by_line();
     }
     if view.by == By::Time && format != Format::Pprof {
@@ -63,6 +75,9 @@ pub fn render(profile: &Profile, format: Format, view: &View, out: &mut dyn Writ
         Format::Folded => folded::write(profile, view, out),
         Format::Pprof => pprof::write(profile, out),
         Format::Html => page::write(profile, view, out),
+        Format::Firefox => firefox::write(profile, view, out),
+        Format::Speedscope => speedscope::write(profile, view, out),
+        Format::LlvmSample => llvm_sample::write(profile, view, out),
         Format::Svg => svg::write(profile, view, out),
     }
 }

@@ -3,6 +3,7 @@
 //! Its paths come from containers, or from whoever made the file. The same path on this machine may be another program's
 //! source, or a secret. So a container's path is opened only inside that container, or inside a folder that the user has named.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -12,10 +13,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::later;
-use crate::binaries::image::Disassembled;
+use super::recorded::in_perfs_cache;
+use super::{later, positions};
+use crate::binaries::image::{Disassembled, Position};
 use crate::binaries::{Binary, disassemble};
-use crate::profile::{Module, Positions, Profile};
+use crate::profile::{Module, Profile};
 use crate::scope::{Root, process};
 
 const LARGEST_SOURCE: u64 = 16 << 20;
@@ -63,18 +65,18 @@ impl Running {
 }
 
 impl<'a> CodeFiles<'a> {
+    /// For code that ran in these `processes`, each with its cgroup.
     pub fn new(
         profile: &Profile,
-        of: &Positions,
+        processes: &BTreeSet<(Arc<str>, u32)>,
         source_dirs: &'a [PathBuf],
         debug_dirs: &'a [PathBuf],
     ) -> Result<Self> {
         let open = |dir: &'a PathBuf| {
             Ok((&**dir, Root::at(dir).with_context(|| format!("cannot read --source-dir {}", dir.display()))?))
         };
-        let running = of.processes.iter().filter_map(|(cgroup, pid)| Running::find(profile, cgroup, *pid));
-        let mut containers =
-            of.processes.iter().filter_map(|(cgroup, _)| profile.cgroups.get(cgroup)?.container.as_ref());
+        let running = processes.iter().filter_map(|(cgroup, pid)| Running::find(profile, cgroup, *pid));
+        let mut containers = processes.iter().filter_map(|(cgroup, _)| profile.cgroups.get(cgroup)?.container.as_ref());
         Ok(Self {
             source_dirs: source_dirs.iter().map(open).collect::<Result<_>>()?,
             debug_dirs,
@@ -127,19 +129,32 @@ impl<'a> CodeFiles<'a> {
         self.ran_on_host && self.running.is_empty()
     }
 
-    /// The instructions at and around `offsets`, from a file with the build id of `module`. There are none if no file has it.
+    /// The instructions at and around `offsets`. There are none if no file has them.
     pub fn instructions(&self, module: &Module, offsets: &[u64]) -> Vec<Disassembled> {
-        let (path, has_id) = (Path::new(&module.path), module.build_id.is_some());
-        let in_processes = self
-            .running
-            .iter()
-            .filter_map(|it| Some(Binary::new(it.root.open(path).ok()?, module.path.clone(), Some(it.root.clone()))));
-        let on_host = (has_id || self.may_use_host()).then(|| path.to_owned());
-        let in_debug_dirs = self.debug_dirs.iter().filter(|_| has_id).flat_map(|dir| later::walk(dir));
-        let elsewhere = on_host.into_iter().chain(in_debug_dirs).filter_map(|path| later::open(&path));
-        let files = in_processes.chain(elsewhere).filter(|binary| binary.module.build_id == module.build_id);
         // A debug file has the build id too, but no code.
-        let mut listings = files.filter_map(|binary| disassemble(&Arc::new(binary), offsets).ok());
+        let mut listings = self.binaries(module).filter_map(|binary| disassemble(&binary, offsets).ok());
         listings.find(|listing| !listing.is_empty()).unwrap_or_default()
+    }
+
+    /// The positions for a compiler at the offsets that have `samples`, and at the other lines of their functions. `None` unless
+    /// a file with DWARF is found.
+    pub fn positions(&self, module: &Module, samples: &BTreeMap<u64, u64>) -> Option<BTreeMap<u64, Vec<Position>>> {
+        self.binaries(module).find_map(|binary| positions::read(&binary, self.debug_dirs, samples))
+    }
+
+    /// The files with the build id of `module`.
+    fn binaries(&self, module: &Module) -> impl Iterator<Item = Arc<Binary>> {
+        let (path, has_id) = (Path::new(&module.path), module.build_id.is_some());
+        let in_processes = self.running.iter().filter_map(move |it| {
+            Some(Binary::new(it.root.open(path).ok()?, module.path.clone(), Some(it.root.clone())))
+        });
+        let on_host = (has_id || self.may_use_host()).then(|| path.to_owned());
+        let in_debug_dirs = self.debug_dirs.iter().filter(move |_| has_id).flat_map(|dir| later::walk(dir));
+        let elsewhere = on_host
+            .into_iter()
+            .chain(in_perfs_cache(module.build_id.as_deref(), "elf"))
+            .chain(in_debug_dirs)
+            .filter_map(|path| later::open(&path));
+        in_processes.chain(elsewhere).filter(|binary| binary.module.build_id == module.build_id).map(Arc::new)
     }
 }

@@ -14,7 +14,7 @@ const CACHE_BUDGET: usize = 8 << 20;
 /// What the answers for one file may take within a batch.
 const FILE_BUDGET: usize = 64 << 20;
 /// Offsets in one question, which bounds the size of its answer.
-const CHUNK: usize = 256;
+pub const CHUNK: usize = 256;
 /// Files of split DWARF that the worker may ask for, for each offset. It may have to start anew and ask again.
 const SPLIT_FILES_PER_OFFSET: usize = 4;
 
@@ -125,6 +125,12 @@ impl Files {
             self.caches.shrink(CACHE_BUDGET);
         }
         names
+    }
+
+    /// Asks about the DWARF of a file that [`Self::name`] has been given, along with its files of split DWARF.
+    pub fn ask_dwarf(&mut self, binary: &Arc<Binary>, question: Question) -> Option<Answer> {
+        let id = self.known.get(&binary.identity).filter(|known| known.depth == Depth::Dwarf)?.id;
+        self.worker.ask(id, || self.finder.sources(binary, true, &mut Notes::default()), question, None).ok()
     }
 
     /// Forgets the files that nobody holds any more.

@@ -22,8 +22,10 @@ mod later;
 mod namer;
 mod perf_map;
 mod piece;
+mod positions;
 pub mod queue;
 mod reader;
+mod recorded;
 mod skid;
 mod stacks;
 #[cfg(test)]
@@ -35,6 +37,7 @@ pub use code_files::{CodeFiles, SourceText};
 pub use later::{Detail, name_later};
 pub use namer::Namer;
 pub use piece::Piece;
+pub use recorded::{Recorded, RecordedFile, RecordedKernel};
 pub use stacks::name;
 
 use crate::binaries::{Binary, JitProcess, Notes, image, summary};

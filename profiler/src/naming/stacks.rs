@@ -74,7 +74,7 @@ fn task_name(TaskName(words): TaskName) -> Arc<str> {
 }
 
 fn symbols(name: Option<Arc<str>>) -> Vec<Symbol> {
-    Vec::from_iter(name.map(|name| Symbol { name, file: None, line: None }))
+    Vec::from_iter(name.map(|name| Symbol::new(name, None, None)))
 }
 
 fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut impl Names) -> Vec<Frame> {

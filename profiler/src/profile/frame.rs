@@ -82,6 +82,8 @@ pub struct Symbol {
     pub name: Arc<str>,
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
+    /// The line at which the function begins, or 0. It is known for Go, whose compiler measures a call's place from there.
+    pub start_line: u32,
 }
 
 impl Module {
@@ -92,9 +94,14 @@ impl Module {
 }
 
 impl Symbol {
+    /// Line 0 stands for none.
+    pub fn new(name: Arc<str>, file: Option<Arc<str>>, line: Option<u32>) -> Self {
+        Self { name, file, line: line.filter(|&line| line > 0), start_line: 0 }
+    }
+
     /// A function with no source position.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), file: None, line: None }
+        Self::new(name.into(), None, None)
     }
 }
 

@@ -71,6 +71,12 @@ impl Histogram {
         self.sum.clamp(least, most)
     }
 
+    /// One that holds only `value`.
+    pub fn of_one(value: u64, unit: &str) -> Self {
+        let buckets = [(bucket::index(value), 1)].into();
+        Self { unit: unit.into(), count: 1, sum: value, min: value, max: value, buckets, unfinished: 0 }
+    }
+
     /// A histogram of the same unit with no values.
     pub fn emptied(&self) -> Self {
         Self { unit: self.unit.clone(), ..Self::default() }

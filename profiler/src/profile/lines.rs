@@ -157,7 +157,7 @@ mod tests {
             (&managed, "total (shop/cart.js)", "total (shop/cart.js:12)"),
             (&managed, "<anonymous> (shop/cart.js:9)", "<anonymous> (shop/cart.js:9, line 12)"),
         ] {
-            let symbol = Symbol { name: name.into(), file: Some("/shop/cart.x".into()), line: Some(12) };
+            let symbol = Symbol::new(name.into(), Some("/shop/cart.x".into()), Some(12));
             assert_eq!(symbol.name_with_line(place), shown);
             assert_eq!(Symbol { line: None, ..symbol }.name_with_line(place), name);
         }

@@ -110,7 +110,7 @@ mod tests {
             (Place::Elsewhere, "vfs_read_[k]", "", Kernel),
             (Place::Elsewhere, Frame::TRUNCATED, "", Unknown),
         ] {
-            let frame = Frame::new(place, vec![Symbol { name: name.into(), file: Some(source.into()), line: None }]);
+            let frame = Frame::new(place, vec![Symbol::new(name.into(), Some(source.into()), None)]);
             assert_eq!(Vec::from_iter(frame.origins()), [origin], "{name}");
         }
         let interpreter =

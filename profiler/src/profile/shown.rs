@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Frame, Place, Profile, Stack};
+use super::{Frame, Place, Profile, Stack, Sums, add};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Frames {
@@ -41,6 +41,25 @@ impl Profile {
         Cow::Owned(shown)
     }
 
+    /// The rows that have one value, with no other value, and with no slices.
+    pub fn only_column(&self, index: usize) -> Self {
+        let column = self.columns[index].clone();
+        let mut part = Self { start_ns: self.start_ns, duration_ns: self.duration_ns, ..Self::default() };
+        (part.notes, part.events) = (self.notes.clone(), Vec::from_iter(self.event(&column.key).cloned()));
+        let mut ids = vec![None; self.frames.len()];
+        for (stack, sums) in self.stacks.iter().filter(|(_, sums)| sums.values[index] > 0) {
+            let frames = part.copy_frames(self, stack.frames.iter(), &mut ids);
+            part.stacks.insert(Stack { frames, ..stack.clone() }, Sums::new(sums.samples, vec![sums.values[index]]));
+            add(&mut part.samples.kept, sums.samples);
+        }
+        for (path, cgroup) in &self.cgroups {
+            let own = part.cgroups.entry(path.clone()).or_default();
+            (own.container, own.processes) = (cgroup.container.clone(), cgroup.processes.clone());
+        }
+        (part.samples.seen, part.columns) = (part.samples.kept, vec![column]);
+        part
+    }
+
     /// All but the stacks and their frames.
     pub fn without_stacks(&self) -> Self {
         Self {
@@ -64,7 +83,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::profile::{Sums, testing};
+    use crate::profile::testing;
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -109,6 +109,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         name: name.into(),
         file: file.map(Arc::from),
         line,
+        start_line: line.unwrap_or(0) / 2,
     });
     let kind = sample::select(vec!["python", "java", "generated"]).prop_map(|kind| Place::of_plain_kind(kind).unwrap());
     let place = prop_oneof![file, Just(Place::Kernel), Just(Place::Elsewhere), kind];

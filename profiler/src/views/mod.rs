@@ -7,6 +7,8 @@ pub mod stat;
 pub mod table;
 pub mod top;
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 
@@ -59,6 +61,8 @@ pub struct View {
     pub limit: Option<usize>,
     /// Names in tables are shortened to fit this many columns.
     pub width: usize,
+    /// Where else to look for the program that a profile for a compiler is of.
+    pub debug_dirs: Vec<PathBuf>,
 }
 
 impl Default for View {
@@ -72,6 +76,7 @@ impl Default for View {
             idle: false,
             limit: None,
             width: 100,
+            debug_dirs: Vec::new(),
         }
     }
 }

@@ -34,12 +34,25 @@ impl Browser {
         Self::visit_until(format!("file://{}", page.display()), is_ready)
     }
 
+    /// Opens a page of another program, which may load files and write to its console.
+    pub fn open_foreign(page: &Path, is_ready: &str) -> Self {
+        let mut browser = Self::start(format!("file://{}", page.display()));
+        wait_until(is_ready, || browser.eval(is_ready) == true);
+        browser
+    }
+
     /// Opens the page at `url`, which is a file's or on loopback.
     pub fn visit(url: String) -> Self {
         Self::visit_until(url, IS_DRAWN)
     }
 
     fn visit_until(url: String, is_ready: &str) -> Self {
+        let mut browser = Self::start(url);
+        browser.wait_for(is_ready);
+        browser
+    }
+
+    fn start(url: String) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new("sh");
         let mut process =
@@ -54,7 +67,6 @@ impl Browser {
         }
         browser.call("Emulation.setFocusEmulationEnabled", json!({"enabled": true}));
         browser.call("Page.navigate", json!({"url": browser.url}));
-        browser.wait_for(is_ready);
         browser
     }
 

@@ -60,6 +60,22 @@ fn what_record_saves_opens_in_pprof_and_gives_the_same_json() {
 }
 
 #[test]
+fn a_go_function_has_the_first_line_that_its_compiler_asks_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = include_str!("../../workloads/hot_call.go");
+    fs::write(folder.path().join("main.go"), source).unwrap();
+    Run::ok(go().current_dir(&folder).args(["build", "-o", "app", "main.go"]));
+    Run::ok(profiler().current_dir(&folder).args(["record", "-F", "999", "--duration", "0.3", "--", "./app"]));
+    let raw = Run::ok(go().current_dir(&folder).args(["tool", "pprof", "-raw", "-symbolize=none", "profile.pb.gz"]));
+    // Programs of Go 1.19 and older do not say.
+    let is_told = !Run::ok(go().arg("version")).stdout.contains(" go1.19");
+    let first_line = source.lines().position(|line| line.starts_with("func hot(")).unwrap() + 1;
+    let expected = format!(" s={}", if is_told { first_line } else { 0 });
+    let locations = Vec::from_iter(raw.stdout.lines().filter(|line| line.contains(" main.hot ")));
+    assert!(!locations.is_empty() && locations.iter().all(|line| line.contains(&expected)), "{}", raw.stdout);
+}
+
+#[test]
 fn pprof_sees_our_labels_and_we_read_what_it_rewrote() {
     let folder = tempfile::tempdir().unwrap();
     let (saved, rewritten) = (folder.path().join("saved"), folder.path().join("rewritten"));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profiler_tests::{Cgroup, Live, Run, TestPmu, capture, workload};
+use profiler_tests::{Cgroup, Live, Run, TestPmu, capture, perf_in, perf_report, read_perf_data, workload};
 
 /// `perf_mem_data_src` for a hit in L1 and in RAM.
 const L1: u64 = 1 << 33;
@@ -62,6 +62,20 @@ fn a_rare_slow_function_ranks_first() {
         "{}",
         profile.stderr
     );
+}
+
+#[test]
+#[ignore = "it needs perf in the guest; `cargo xtask test --wide` runs it"]
+fn weights_in_perfs_recording_are_those_of_perf_report() {
+    let (_pmu, folder) = (TestPmu::reset(), tempfile::tempdir().unwrap());
+    let record =
+        ["record", "--no-bpf-event", "-o", "perf.data", "-e", TestPmu::LOADS, "-c", "1", "-W", "-d", "-g", "--"];
+    Run::ok(perf_in(folder.path()).args(record).args([&workload("weights"), "fast:90:10", "slow:10:500"]));
+    let (profile, perfs) = (read_perf_data(folder.path()), perf_report(folder.path(), "weight", "sym"));
+    for (leaf, weight) in [("fast_loads", 900), ("slow_loads", 5000)] {
+        assert_eq!([profile.sum("weight", |stack| stack.leaf() == leaf), perfs[0][leaf]], [weight; 2]);
+    }
+    assert_eq!(profile.json["cgroups"][0]["histograms"]["weight"]["max"], 500);
 }
 
 #[test]

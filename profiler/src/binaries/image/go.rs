@@ -132,13 +132,14 @@ impl Tables {
         let string = |table: usize, offset: u32| {
             Some(text(c_string(data.get(table + offset as usize..)?))).filter(|string| !string.is_empty())
         };
-        let symbol = |name: u32, pc: u64| {
+        let symbol = |name: u32, start_line: Option<u32>, pc: u64| {
             let file = || {
                 let index = field(7)?.checked_add(self.value(data, field(4)?, pc)?)?;
                 string(self.files, u32_at(data, self.units + index as usize * 4)?)
             };
             let line = self.value(data, field(5)?, pc);
-            Some(Symbol { name: string(self.names, name)?.into(), file: file().map(Into::into), line })
+            let start_line = start_line.filter(|_| self.format == Format::Go120).unwrap_or(0);
+            Some(Symbol { name: string(self.names, name)?.into(), file: file().map(Into::into), line, start_line })
         };
         // Then a word that ends in nfuncdata, the pcdata offsets, and the funcdata offsets.
         let counts = self.counts_field();
@@ -148,8 +149,9 @@ impl Tables {
             field(counts).filter(|word| (word >> 24) as usize > INLINE_TREE)?;
             let tree = field(counts + 1 + pcdata + INLINE_TREE).filter(|offset| *offset != u32::MAX)?;
             let tree = binary.at(self.trees?.checked_add(tree.into())?)?;
+            // Its name is followed by the call's place, and from 1.20 by its first line.
             let name = if self.format == Format::Go120 { index * 16 + 4 } else { index * 20 + 12 };
-            Some((symbol(u32_at(tree, name)?, pc)?, u32_at(tree, name + 4)?))
+            Some((symbol(u32_at(tree, name)?, u32_at(tree, name + 8), pc)?, u32_at(tree, name + 4)?))
         };
 
         let mut pc = address - self.text - entry;
@@ -158,7 +160,7 @@ impl Tables {
             symbols.push(callee);
             pc = call_site.into();
         }
-        symbols.push(symbol(field(0)?, pc)?);
+        symbols.push(symbol(field(0)?, field(8), pc)?);
         symbols.reverse();
         Some(symbols)
     }

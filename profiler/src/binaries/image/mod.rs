@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::disassembly::Disassembled;
 use self::dwarf::Dwarf;
-pub use self::dwarf::SplitFile;
+pub use self::dwarf::{Position, SplitFile};
 pub use self::eh_frame::Frames as CallFrames;
 pub use self::exits::{Allocator, may_allocate};
 pub use self::layout::Layout;
@@ -179,6 +179,18 @@ impl Image {
             let before = &functions[..functions.partition_point(|function| function.start <= address)];
             before.last().filter(|function| address < function.end)
         })
+    }
+
+    /// For each offset, its positions for a compiler. There are none without DWARF.
+    pub fn positions(&self, offsets: &[u64]) -> Vec<Vec<Position>> {
+        let addresses = Vec::from_iter(offsets.iter().map(|&offset| self.layout.address(offset)));
+        self.dwarf.as_ref().map_or_else(|| vec![Vec::new(); offsets.len()], |dwarf| dwarf.positions(&addresses))
+    }
+
+    /// An offset for each line of the function that holds `offset`.
+    pub fn lines_around(&self, offset: u64) -> Vec<u64> {
+        let addresses = self.dwarf.as_ref().and_then(|dwarf| dwarf.lines_around(self.layout.address(offset)?));
+        addresses.into_iter().flatten().filter_map(|address| self.layout.offset(address)).collect()
     }
 
     /// The sites at which to probe a function, each with its file offset, or why there are none.

@@ -62,6 +62,8 @@ fn answer(request: Request, mut files: Vec<OwnedFd>, held: Option<Image>) -> Res
         Question::Function(name) => (Answer::Function(image.find_function(&name)), Some(image)),
         Question::Allocator => (Answer::Allocator(image.find_allocator()), Some(image)),
         Question::Instructions(offsets) => (Answer::Instructions(image.disassemble(&offsets)), Some(image)),
+        Question::Positions(offsets) => (Answer::Positions(image.positions(&offsets)), Some(image)),
+        Question::LinesAround(offset) => (Answer::LinesAround(image.lines_around(offset)), Some(image)),
         Question::Forget => (Answer::Done, None),
     })
 }

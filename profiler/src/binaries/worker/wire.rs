@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::binaries::image::{Allocator, Disassembled, FILES, Named, Plan, SplitFile};
+use crate::binaries::image::{Allocator, Disassembled, FILES, Named, Plan, Position, SplitFile};
 
 const LONGEST_MESSAGE: usize = 16 << 20;
 /// The sources of a binary, and the file that a question is about.
@@ -49,6 +49,8 @@ pub enum Question {
     Allocator,
     /// At these file offsets, in rising order.
     Instructions(Vec<u64>),
+    Positions(Vec<u64>),
+    LinesAround(u64),
     Forget,
 }
 
@@ -67,6 +69,8 @@ pub enum Answer {
     Function(Result<Vec<(u64, Site)>, String>),
     Allocator(Result<Allocator, String>),
     Instructions(Vec<Disassembled>),
+    Positions(Vec<Vec<Position>>),
+    LinesAround(Vec<u64>),
     Done,
 }
 

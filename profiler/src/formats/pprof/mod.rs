@@ -9,4 +9,4 @@ mod write;
 
 pub use head::Head;
 pub use read::read;
-pub use write::write;
+pub use write::{TypeNames, unit_name, write, write_named};

@@ -133,7 +133,7 @@ pub struct Location {
     /// tools show the same text as we do.
     #[prost(bool, tag = "1000")]
     pub unnamed: bool,
-    /// Our additions: the kind of a frame that is in no mapping, such as `python`, and whether it is a runtime's own code.
+    /// Our additions: the kind of a frame that is in no file, such as `python`, and whether it is a runtime's own code.
     #[prost(string, tag = "1001")]
     pub kind: String,
     #[prost(bool, tag = "1002")]
@@ -161,6 +161,8 @@ pub struct Function {
     pub system_name: u64,
     #[prost(uint64, tag = "4")]
     pub file: u64,
+    #[prost(uint64, tag = "5")]
+    pub start_line: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]

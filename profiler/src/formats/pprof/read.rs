@@ -147,6 +147,11 @@ struct Mapped {
     address_to_offset: u64,
 }
 
+/// The place that a mapping such as `[python]` stands for.
+fn language_of(path: &str) -> Option<Place> {
+    Place::of_plain_kind(path.strip_prefix('[')?.strip_suffix(']')?)
+}
+
 impl Reader<'_> {
     fn charge(&mut self, bytes: usize) -> Result<()> {
         let left = self.budget.checked_sub(bytes);
@@ -231,6 +236,7 @@ impl Reader<'_> {
             let location = location?;
             let place = match mappings.get(&location.mapping) {
                 Some(Mapped { module: None, .. }) => Place::Kernel,
+                Some(Mapped { module: Some(module), .. }) if let Some(managed) = language_of(&module.path) => managed,
                 Some(Mapped { module: Some(module), address_to_offset }) if !module.path.is_empty() => {
                     self.charge(module.path.len() + module.build_id.as_ref().map_or(0, String::len))?;
                     Place::File { module: module.clone(), offset: location.address.wrapping_add(*address_to_offset) }
@@ -245,7 +251,8 @@ impl Reader<'_> {
                     name = bare.into();
                 }
                 let file = Some(self.string(function.file)?).filter(|file| !file.is_empty());
-                symbols.push(Symbol { name, file, line: u32::try_from(line.line).ok().filter(|&line| line > 0) });
+                let [line, start_line] = [line.line, function.start_line].map(|it| u32::try_from(it).unwrap_or(0));
+                symbols.push(Symbol { start_line, ..Symbol::new(name, file, Some(line)) });
             }
             // Reports will keep a self and a total value for each function and column, so charge for those too.
             self.charge(symbols.len().max(1) * self.types * size_of::<[u64; 2]>())?;

@@ -15,18 +15,30 @@ use prost::encoding::{bytes, message, string, uint64};
 use super::proto::{self, field, label};
 use super::slices;
 use crate::profile::time::Chart;
-use crate::profile::{Column, Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums, sum};
+use crate::profile::{Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums};
 use crate::text::printable;
 
 /// How much is encoded before it goes to the compressor.
 const CHUNK: usize = 1 << 16;
 
+/// What a file calls its types of value. Our own reader goes by the columns' keys.
+pub struct TypeNames<'a> {
+    pub samples: &'a str,
+    pub columns: Vec<&'a str>,
+    /// With its unit, unless the period is that of the main column.
+    pub period: Option<&'a [String; 2]>,
+}
+
+pub fn unit_name(unit: &str) -> &str {
+    if unit == "ns" { "nanoseconds" } else { unit }
+}
+
 /// The tables that samples and locations refer to.
 #[derive(Default)]
 struct Tables<'a> {
     strings: IndexSet<Cow<'a, str>, RandomState>,
-    /// Name and file.
-    functions: IndexSet<(u64, u64), RandomState>,
+    /// Name, file and first line.
+    functions: IndexSet<(u64, u64, u32), RandomState>,
     /// From path and build id to the highest address.
     mappings: IndexMap<(u64, u64), u64, RandomState>,
 }
@@ -37,15 +49,16 @@ impl<'a> Tables<'a> {
     }
 
     fn value_type(&mut self, name: &'a str, unit: &'a str) -> proto::ValueType {
-        let unit = if unit == "ns" { "nanoseconds" } else { unit };
-        proto::ValueType { name: self.string(name), unit: self.string(unit) }
+        proto::ValueType { name: self.string(name), unit: self.string(unit_name(unit)) }
     }
 
     /// The id of the mapping, and the address in it.
     fn place(&mut self, place: &'a Place) -> (u64, u64) {
         let (path, build_id, address) = match place {
-            Place::File { module, offset } => (&*module.path, module.build_id.as_deref(), *offset),
-            Place::Kernel => (proto::KERNEL, None, 0),
+            Place::File { module, offset } => (Cow::from(&module.path), module.build_id.as_deref(), *offset),
+            Place::Kernel => (proto::KERNEL.into(), None, 0),
+            // Other tools colour and filter frames by their mapping.
+            Place::Managed(_) if let Some(kind) = place.plain_kind() => (format!("[{kind}]").into(), None, 0),
             _ => return (0, 0),
         };
         let key = (self.string(path), self.string(build_id.unwrap_or_default()));
@@ -62,7 +75,7 @@ impl<'a> Tables<'a> {
         for (index, name) in frame.names().enumerate() {
             let symbol = frame.symbols.get(index);
             let file = symbol.and_then(|symbol| symbol.file.as_deref()).unwrap_or_default();
-            let key = (self.string(name), self.string(file));
+            let key = (self.string(name), self.string(file), symbol.map_or(0, |symbol| symbol.start_line));
             let function = self.functions.insert_full(key).0 as u64 + 1;
             lines.push(proto::Line { function, line: symbol.and_then(|symbol| symbol.line).unwrap_or(0).into() });
         }
@@ -90,10 +103,15 @@ impl<'a> Tables<'a> {
 }
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+    let columns = profile.columns.iter().map(|column| column.heap_type().unwrap_or(&column.key)).collect();
+    write_named(profile, &TypeNames { samples: "samples", columns, period: None }, out)
+}
+
+pub fn write_named(profile: &Profile, names: &TypeNames, out: &mut dyn Write) -> Result<()> {
     let mut out = GzEncoder::new(out, Compression::default());
     let mut tables = Tables::default();
     tables.string("");
-    let mut buffer = header(profile, &mut tables)?;
+    let mut buffer = header(profile, names, &mut tables)?;
 
     // Sorting puts stacks that share most of their frames next to each other, which compresses far better.
     let mut rows: Vec<(&Stack, &Sums)> = profile.stacks.iter().collect();
@@ -134,8 +152,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
         let mapping = proto::Mapping { id, start: 0, limit, file_offset: 0, file, build_id, has_functions: true };
         message::encode(field::MAPPING, &mapping, &mut buffer);
     }
-    for (id, &(name, file)) in (1..).zip(&tables.functions) {
-        message::encode(field::FUNCTION, &proto::Function { id, name, system_name: 0, file }, &mut buffer);
+    for (id, &(name, file, start_line)) in (1..).zip(&tables.functions) {
+        let function = proto::Function { id, name, system_name: 0, file, start_line: start_line.into() };
+        message::encode(field::FUNCTION, &function, &mut buffer);
     }
     for text in tables.strings {
         string::encode(field::STRING, &text.into_owned(), &mut buffer);
@@ -151,12 +170,8 @@ fn position(frame: &Frame) -> impl Ord {
     (frame.kind(), in_file, frame.symbols.first().map(|symbol| (symbol.file.as_deref(), &*symbol.name, symbol.line)))
 }
 
-fn type_name(column: &Column) -> &str {
-    column.heap_type().unwrap_or(&column.key)
-}
-
 /// Everything but the samples and their tables.
-fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> {
+fn header<'a>(profile: &'a Profile, names: &TypeNames<'a>, tables: &mut Tables<'a>) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     uint64::encode(field::FORMAT_VERSION, &proto::FORMAT_VERSION, &mut buffer);
     // These come first, for those who read only the head.
@@ -166,21 +181,21 @@ fn header<'a>(profile: &'a Profile, tables: &mut Tables<'a>) -> Result<Vec<u8>> 
     if profile.has_slices() {
         message::encode(field::CHART, &slices::write_chart(&Chart::of(profile))?, &mut buffer);
     }
-    let columns = profile.columns.iter().map(|column| (type_name(column), &*column.unit));
-    for (name, unit) in [("samples", "count")].into_iter().chain(columns) {
+    let columns = names.columns.iter().zip(&profile.columns).map(|(&name, column)| (name, &*column.unit));
+    for (name, unit) in [(names.samples, "count")].into_iter().chain(columns) {
         message::encode(field::SAMPLE_TYPE, &tables.value_type(name, unit), &mut buffer);
     }
     let measure = profile.measure(None).unwrap_or(Measure::Samples);
-    let column = if let Measure::Column(index) = measure { Some(&profile.columns[index]) } else { None };
-    let main = tables.value_type(column.map_or("samples", type_name), measure.unit(profile));
-    uint64::encode(field::DEFAULT_SAMPLE_TYPE, &main.name, &mut buffer);
-    let (period_type, period) = match column {
-        Some(column) if column.is_memory() => (tables.value_type("space", "bytes"), column.sample_bytes),
-        _ => {
-            let total = sum(profile.stacks.values().map(|sums| measure.of(sums)));
-            (main, total.checked_div(column.map_or(0, |column| column.samples)).unwrap_or(1))
-        }
+    let main = if let Measure::Column(index) = measure { Some(index) } else { None };
+    let main_name = main.map_or(names.samples, |index| names.columns[index]);
+    uint64::encode(field::DEFAULT_SAMPLE_TYPE, &tables.string(main_name), &mut buffer);
+    let mean = |index: usize| Measure::Column(index).total(profile).checked_div(profile.columns[index].samples);
+    let (name, unit, period) = match (main.map(|index| &profile.columns[index]), names.period) {
+        (Some(column), _) if column.is_memory() => ("space", "bytes", Some(column.sample_bytes)),
+        (_, Some([name, unit])) => (&**name, &**unit, names.columns.iter().position(|own| own == name).and_then(mean)),
+        (_, None) => (main_name, measure.unit(profile), main.and_then(mean)),
     };
+    let (period_type, period) = (tables.value_type(name, unit), period.unwrap_or(1));
     message::encode(field::PERIOD_TYPE, &period_type, &mut buffer);
     uint64::encode(field::PERIOD, &period, &mut buffer);
     for note in &profile.notes {

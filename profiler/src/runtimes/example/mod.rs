@@ -32,7 +32,7 @@ impl Runtime for ToyVm {
 
     fn name_frames(&self, mut description: Description, lines: &[u64]) -> Option<Vec<Frame>> {
         let name = text(description.bytes()?.split(|&byte| byte == 0).next()?);
-        let symbol = |&line: &u64| Symbol { name: name.as_str().into(), file: None, line: line.try_into().ok() };
+        let symbol = |&line: &u64| Symbol::new(name.as_str().into(), None, line.try_into().ok());
         Some(lines.iter().map(|line| Frame::new(Place::Generated, vec![symbol(line)])).collect())
     }
 }

@@ -23,7 +23,7 @@ pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Ve
         // The table need not be in order.
         let before = lines.iter().filter(|&&(start, _)| u64::from(start) <= position.saturating_sub(1));
         let line = before.max_by_key(|(start, _)| start).map(|&(_, line)| line).filter(|&line| line > 0);
-        Frame::new(Place::Managed(Language::Java), vec![Symbol { name: name.clone(), file: file.clone(), line }])
+        Frame::new(Place::Managed(Language::Java), vec![Symbol::new(name.clone(), file.clone(), line)])
     };
     Some(positions.iter().map(frame).collect())
 }

@@ -26,7 +26,7 @@ pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Ve
     let is_runtime = name == BUILTIN;
     let (name, file): (Arc<str>, Option<Arc<str>>) = (name.into(), file.map(Into::into));
     let frame = |&line: &u64| {
-        let symbol = Symbol { name: name.clone(), file: file.clone(), line: Some(line as u32).filter(|&it| it > 0) };
+        let symbol = Symbol::new(name.clone(), file.clone(), Some(line as u32));
         Frame { is_runtime, ..Frame::new(Place::Managed(Language::Node), vec![symbol]) }
     };
     Some(positions.iter().map(frame).collect())

@@ -15,7 +15,7 @@ pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Ve
     let name: Arc<str> = name(kind, &class, &own, &file, first_line).into();
     let file: Option<Arc<str>> = (kind != function::INTERNAL).then(|| file.into());
     let frame = |&line: &u64| {
-        let symbol = Symbol { name: name.clone(), file: file.clone(), line: Some(line as u32).filter(|&it| it > 0) };
+        let symbol = Symbol::new(name.clone(), file.clone(), Some(line as u32));
         Frame::new(Place::Managed(Language::Php), vec![symbol])
     };
     Some(positions.iter().map(frame).collect())

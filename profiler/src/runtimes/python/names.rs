@@ -32,7 +32,7 @@ pub fn name_frames(description: Description, positions: &[u64]) -> Option<Vec<Fr
             Some(offset) => table.and_then(|table| lines::line(minor, table, first_line, offset)),
             None => Some(first_line),
         };
-        let symbol = Symbol { name: name.clone(), file: Some(file.clone()), line: line.filter(|&line| line > 0) };
+        let symbol = Symbol::new(name.clone(), Some(file.clone()), line);
         Frame::new(Place::Managed(Language::Python), vec![symbol])
     };
     Some(positions.iter().map(frame).collect())

@@ -30,7 +30,7 @@ pub fn prepare(profile: &mut Profile, view: &View) -> Result<()> {
     profile.ensure_slices();
     ensure!(
         profile.has_slices(),
-        "--by time needs profiles that record their time, as those of `record` and `serve` do"
+        "--by time needs profiles that record their time, as those of `record`, `serve` and `perf record -k monotonic` do"
     );
     profile.coarsen_to(Resolution::slices(most_rows(view)));
     Ok(())

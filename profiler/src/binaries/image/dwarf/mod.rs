@@ -1,8 +1,10 @@
 //! Source lines and inlined functions, from DWARF through addr2line.
 
-use std::cell::RefCell;
+mod positions;
+
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
@@ -10,6 +12,7 @@ use anyhow::Result;
 use gimli::{DwarfPackage, EndianReader, LittleEndian, Reader as _, SectionId};
 use serde::{Deserialize, Serialize};
 
+pub use self::positions::Position;
 use super::demangle::demangle;
 use super::{DEEPEST_INLINING, Part};
 use crate::binaries::text;
@@ -44,7 +47,9 @@ pub struct SplitFile {
 }
 
 pub struct Dwarf {
+    sections: Arc<gimli::Dwarf<Reader>>,
     context: Context<Reader>,
+    discriminators: OnceCell<Vec<(Range<u64>, u64)>>,
     package: Option<DwarfPackage<Reader>>,
     /// By id: those that have been looked for, until the context takes them over.
     split_files: RefCell<HashMap<u64, Option<Part>>>,
@@ -71,8 +76,11 @@ impl Dwarf {
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
         let empty = section(file, None)?;
         let package = package.map(|package| DwarfPackage::load(|id| section(package, id.dwo_name()), empty));
+        let sections = Arc::new(dwarf);
         Ok(Self {
-            context: Context::from_dwarf(dwarf)?,
+            context: Context::from_arc_dwarf(sections.clone())?,
+            sections,
+            discriminators: OnceCell::new(),
             package: package.transpose()?,
             split_files: RefCell::default(),
         })
@@ -141,9 +149,6 @@ fn name_of(frame: &addr2line::Frame<Reader>) -> Option<String> {
 
 fn symbol(name: String, frame: &addr2line::Frame<Reader>) -> Symbol {
     let source = frame.location.as_ref();
-    Symbol {
-        name: name.into(),
-        file: source.and_then(|source| source.file).map(|file| text(file.as_bytes()).into()),
-        line: source.and_then(|source| source.line).filter(|line| *line > 0),
-    }
+    let file = source.and_then(|source| source.file).map(|file| text(file.as_bytes()).into());
+    Symbol::new(name.into(), file, source.and_then(|source| source.line))
 }
