@@ -12,19 +12,18 @@ use hyper::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::engine::Request;
-use super::export::{Export, call_clock_cpu};
+use super::export::{Export, types};
 use super::metrics::Status;
 use super::past::{LONGEST_CHART, LONGEST_WINDOW, Past};
 use super::query::{PageQuery, parse_pprof};
 use super::recent::Snapshot;
 use super::{Settings, lock, usage};
 use crate::clock_time::now_ns;
-use crate::formats::{self, Format};
+use crate::formats;
 use crate::profile::Profile;
 use crate::scope::cgroup::Hierarchy;
 use crate::scope::container;
 use crate::text::printable;
-use crate::views::View;
 
 /// Answers of each kind that may be in the making or unread at once. They are what takes memory.
 const MOST_AT_ONCE: u32 = 8;
@@ -204,9 +203,10 @@ impl Routes {
             "/healthz" => self.health().await,
             "/debug/pprof/profile" => self.profile(query).await,
             "/debug/pprof/heap" => self.heap(query).await,
+            _ if let Some(value) = path.strip_prefix("/debug/pprof/profile/") => self.one_value(value, query).await,
             _ => Err((
                 StatusCode::NOT_FOUND,
-                "there are /, /metrics, /healthz, /debug/pprof/profile and /debug/pprof/heap".into(),
+                "there are /, /metrics, /healthz, /debug/pprof/profile, /debug/pprof/profile/VALUE and /debug/pprof/heap".into(),
             )),
         }
     }
@@ -244,7 +244,17 @@ impl Routes {
 
     async fn profile(&self, query: &str) -> Result<Response, Refusal> {
         let (length, wanted) = parse_pprof(query).map_err(bad_request)?;
-        self.pprof(length, wanted, call_clock_cpu).await
+        self.pprof(length, wanted, |profile, body| types::write_all(profile, body).map_err(failure)).await
+    }
+
+    async fn one_value(&self, value: &str, query: &str) -> Result<Response, Refusal> {
+        let (length, wanted) = parse_pprof(query).map_err(bad_request)?;
+        let value = percent_encoding::percent_decode_str(value).decode_utf8_lossy().trim().to_owned();
+        let write = move |profile: Profile, body: &mut Vec<u8>| {
+            let index = types::find(&profile, &value).map_err(|reason| (StatusCode::NOT_FOUND, reason))?;
+            types::Type::of(&profile, index).write_pprof(&profile.only_column(index), body).map_err(failure)
+        };
+        self.pprof(length, wanted, write).await
     }
 
     /// What is resident now.
@@ -259,15 +269,21 @@ impl Routes {
             ));
         }
         let (_, wanted) = parse_pprof(query).map_err(bad_request)?;
-        self.pprof(Duration::ZERO, wanted, Profile::retain_levels).await
+        let write = |mut profile: Profile, body: &mut Vec<u8>| {
+            profile.retain_levels();
+            // Parca takes a profile that has a duration for a sum over that time, and draws it as a rate.
+            profile.start_ns += std::mem::take(&mut profile.duration_ns);
+            formats::pprof::write(&profile, body).map_err(failure)
+        };
+        self.pprof(Duration::ZERO, wanted, write).await
     }
 
-    /// The profile of the next `length` of time, for the cgroup that is `wanted`, as `finish` leaves it.
+    /// The profile of the next `length` of time, for the cgroup that is `wanted`, as `write` gives it.
     async fn pprof(
         &self,
         length: Duration,
         wanted: Option<String>,
-        finish: fn(&mut Profile),
+        write: impl FnOnce(Profile, &mut Vec<u8>) -> Result<(), Refusal> + Send + 'static,
     ) -> Result<Response, Refusal> {
         let place = place(&self.profiles)?;
         let find = move || Ok((wanted.map(find_cgroup).transpose()?, place));
@@ -275,8 +291,7 @@ impl Routes {
         let mut profile = self.ask(|reply| Request::Profile(length, reply)).await?;
         let write = move |body: &mut Vec<u8>| {
             cgroup.inspect(|path| profile.retain_cgroup(path));
-            finish(&mut profile);
-            formats::render(&profile, Format::Pprof, &View::default(), body).map_err(failure)
+            write(profile, body)
         };
         Ok(response("application/octet-stream", render(&self.pprof_turn, place, write).await?))
     }

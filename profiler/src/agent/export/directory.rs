@@ -8,12 +8,12 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
-use super::{Failure, Payload, Sink};
+use super::{Failure, Interval, Part, Sink};
 use crate::agent::{lock, say};
 use crate::formats::file::Destination;
 use crate::formats::{self, Format};
 use crate::history::{file_name, named_start_ms};
-use crate::profile::Profile;
+use crate::profile::{Measure, Profile};
 use crate::views::View;
 
 pub struct Directory {
@@ -57,9 +57,9 @@ impl Directory {
         Ok(sizes.into_iter().chain(latest).collect())
     }
 
-    fn write(&self, payload: &Payload) -> Result<()> {
+    fn write(&self, body: &[u8], interval: Interval) -> Result<()> {
         fs::create_dir_all(&self.path)?;
-        let (mut files, needed) = (self.files()?, payload.body.len() as u64);
+        let (mut files, needed) = (self.files()?, body.len() as u64);
         let mut bytes = files.iter().map(|(_, size)| size).sum::<u64>() + needed;
         let mut remove_oldest = || {
             let Some((file, size)) = files.pop_front() else { return Ok(None) };
@@ -70,9 +70,9 @@ impl Directory {
         {
             bytes -= size;
         }
-        let (path, mut freed) = (self.path.join(file_name(payload.start_ns, payload.has_oom_kill)), 0);
+        let (path, mut freed) = (self.path.join(file_name(interval.start_ns, interval.has_oom_kill)), 0);
         loop {
-            match Destination::open(&path).and_then(|to| to.write(|out| Ok(out.write_all(&payload.body)?))) {
+            match Destination::open(&path).and_then(|to| to.write(|out| Ok(out.write_all(body)?))) {
                 // If twice the room does not help, something else is filling the disk, and would take all our files.
                 Err(error) if is_disk_full(&error) && freed < 2 * needed => freed += remove_oldest()?.ok_or(error)?,
                 written => return written.map(|()| lock(&self.written).push(path)),
@@ -82,17 +82,17 @@ impl Directory {
 }
 
 impl Sink for Directory {
-    fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>> {
+    fn encode(&self, profile: &Profile) -> Result<Vec<Part>> {
         let mut bytes = Vec::new();
         formats::render(profile, Format::Pprof, &View::default(), &mut bytes)?;
-        Ok(Some(bytes))
+        Ok(vec![Part { body: bytes, samples: Measure::Samples.total(profile) }])
     }
 
-    fn deliver(&self, payload: &Payload) -> Result<(), Failure> {
-        if payload.body.len() as u64 > self.most_bytes {
+    fn deliver(&self, body: &[u8], interval: Interval) -> Result<(), Failure> {
+        if body.len() as u64 > self.most_bytes {
             return Err(Failure::Final("one interval is larger than --output-dir-size".into()));
         }
         let failed = |error: anyhow::Error| format!("cannot write to {}: {}", self.path.display(), error.root_cause());
-        self.write(payload).map_err(|error| Failure::Passing(failed(error), Duration::ZERO))
+        self.write(body, interval).map_err(|error| Failure::Passing(failed(error), Duration::ZERO))
     }
 }

@@ -1,4 +1,6 @@
-//! OTLP profiles over HTTP: one resource for each cgroup, with one profile for each kind of value.
+//! OTLP profiles over HTTP: one profile for each cgroup and kind of value.
+//!
+//! Each is a request, since Pyroscope stores some profiles of a request and refuses others with one status for all.
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -12,8 +14,12 @@ use prost::Message;
 
 use super::otlp_proto as proto;
 use super::receiver::Receiver;
-use super::{Failure, Payload, Rows, Sink, host_name, random_id, series, service_name, type_name};
+use super::series::{self, Series};
+use super::types::CPU;
+use super::{Failure, Interval, Part, Sink, host_name, random_id};
+use crate::formats::pprof::unit_name;
 use crate::profile::{Frame, Language, Place, Profile, Stack, sum};
+use crate::proportion::divide;
 
 pub const PATH: &str = "/v1development/profiles";
 
@@ -115,26 +121,41 @@ impl Tables {
         (self.stacks.index(proto::Stack { locations }), attributes)
     }
 
-    fn profile(&mut self, profile: &Profile, index: usize, rows: &Rows) -> proto::Profile {
-        let column = &profile.columns[index];
-        let unit = self.strings.index(if column.unit == "ns" { "nanoseconds" } else { &column.unit }.into());
-        let kind = proto::ValueType { name: self.strings.index(type_name(profile, column)), unit };
+    fn value_type(&mut self, [name, unit]: [&str; 2]) -> proto::ValueType {
+        proto::ValueType { name: self.strings.index(name.into()), unit: self.strings.index(unit_name(unit).into()) }
+    }
+
+    fn profile(&mut self, profile: &Profile, series: &Series) -> proto::Profile {
+        let (column, kind) = (&profile.columns[series.column], &series.kind);
         let mut values = BTreeMap::<_, u64>::new();
-        for (stack, sums) in rows {
-            crate::profile::add(values.entry(self.identity(profile, stack)).or_default(), sums.values[index]);
+        for (stack, sums) in &series.rows {
+            crate::profile::add(values.entry(self.identity(profile, stack)).or_default(), sums.values[series.column]);
         }
-        let period = sum(values.values().copied()) / sum(rows.iter().map(|(_, sums)| sums.samples)).max(1);
-        let (period_type, period) = match column.is_memory() {
-            true => (proto::ValueType { name: self.strings.index("space".into()), unit }, column.sample_bytes),
-            false => (kind.clone(), period),
+        let (total, samples) =
+            (sum(values.values().copied()), sum(series.rows.iter().map(|(_, it)| it.samples)).max(1));
+        // CPU time and off-CPU time have the types of OpenTelemetry's own profiler. Pyroscope files any other under its period's type.
+        let (sample_type, period_type, period) = match &*kind.value {
+            CPU => (["samples", "count"], Some([CPU, "ns"]), (total / samples).max(1)),
+            "offcpu" => (["off_cpu", "ns"], None, 0),
+            "delay" => (["delay", "ns"], Some([&*kind.profile, "count"]), 1),
+            value => {
+                let period = if column.is_memory() { column.sample_bytes } else { (total / samples).max(1) };
+                ([value, &column.unit], Some([&*kind.profile, &column.unit]), period)
+            }
         };
+        if kind.value == CPU {
+            // A count stands for so many periods, so the samples are shared out by the time that each stack has.
+            let counts = Vec::from_iter(divide(samples, total, values.values().copied()));
+            values.values_mut().zip(counts).for_each(|(value, count)| *value = count);
+            values.retain(|_, count| *count > 0);
+        }
         let sample = |((stack, attributes), value)| proto::Sample { stack, attributes, values: vec![signed(value)] };
         proto::Profile {
-            sample_type: Some(kind),
+            sample_type: Some(self.value_type(sample_type)),
             samples: values.into_iter().map(sample).collect(),
             start_ns: profile.start_ns,
             duration_ns: profile.duration_ns,
-            period_type: Some(period_type),
+            period_type: period_type.map(|names| self.value_type(names)),
             period: signed(period),
             id: random_id().into(),
         }
@@ -155,17 +176,22 @@ impl Tables {
 
 impl Otlp {
     /// A cgroup, in the terms of OpenTelemetry's semantic conventions.
-    fn resource(&self, profile: &Profile, path: &str, host: &str) -> proto::Resource {
-        let service = service_name(profile, path);
+    fn resource(&self, series: &Series, host: &str) -> proto::Resource {
+        let service = series.service_name();
         let mut all = BTreeMap::from([("service.name", &*service), ("host.name", host)]);
         all.extend(self.labels.iter().map(|(name, value)| (&**name, &**value)));
-        all.insert("process.linux.cgroup", path);
-        if let Some(container) = profile.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref()) {
+        all.insert("process.linux.cgroup", series.cgroup);
+        if let Some(container) = series.container {
+            let [name, pod, namespace] = match &container.pod {
+                _ if container.runtime == "ecs" => ["container.name", "aws.ecs.task.id", "aws.ecs.task.family"],
+                Some(_) => ["k8s.container.name", "k8s.pod.name", "k8s.namespace.name"],
+                None => ["container.name", "k8s.pod.name", "k8s.namespace.name"],
+            };
             let known = [
                 ("container.id", &container.id),
-                (if container.pod.is_some() { "k8s.container.name" } else { "container.name" }, &container.name),
-                ("k8s.pod.name", &container.pod),
-                ("k8s.namespace.name", &container.namespace),
+                (name, &container.name),
+                (pod, &container.pod),
+                (namespace, &container.namespace),
             ];
             all.extend(known.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?))));
         }
@@ -176,29 +202,31 @@ impl Otlp {
 }
 
 impl Sink for Otlp {
-    fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>> {
-        let (mut tables, mut resources, host) = (Tables::default(), Vec::new(), host_name());
-        for (path, columns) in series(profile) {
+    fn encode(&self, profile: &Profile) -> Result<Vec<Part>> {
+        let host = host_name();
+        let part = |series: Series| {
+            let mut tables = Tables::default();
             let scope = Some(proto::Scope { name: "profiler".into(), version: env!("CARGO_PKG_VERSION").into() });
-            let profiles = columns.iter().map(|(&column, rows)| tables.profile(profile, column, rows)).collect();
-            let scopes = vec![proto::ScopeProfiles { scope, profiles }];
-            resources.push(proto::ResourceProfiles { resource: Some(self.resource(profile, path, &host)), scopes });
-        }
-        if resources.is_empty() {
-            return Ok(None);
-        }
-        let mut body = GzEncoder::new(Vec::new(), Compression::fast());
-        body.write_all(&proto::Request { resources, dictionary: Some(tables.dictionary()) }.encode_to_vec())?;
-        Ok(Some(body.finish()?))
+            let scopes = vec![proto::ScopeProfiles { scope, profiles: vec![tables.profile(profile, &series)] }];
+            let resources = vec![proto::ResourceProfiles { resource: Some(self.resource(&series, &host)), scopes }];
+            let mut body = GzEncoder::new(Vec::new(), Compression::fast());
+            body.write_all(&proto::Request { resources, dictionary: Some(tables.dictionary()) }.encode_to_vec())?;
+            Ok(Part { body: body.finish()?, samples: series.counted_samples })
+        };
+        series::of(profile).into_iter().map(part).collect()
     }
 
-    /// The specification allows another attempt after these four statuses alone, and none after a partial success.
-    fn deliver(&self, payload: &Payload) -> Result<(), Failure> {
+    /// The specification allows another attempt after four statuses alone, and none after a partial success. It also does
+    /// after gRPC's `Unavailable`, which Pyroscope gives as the text of a 500 while it restarts.
+    fn deliver(&self, body: &[u8], _: Interval) -> Result<(), Failure> {
         let headers = [("content-type", "application/x-protobuf"), ("content-encoding", "gzip")];
-        let answer = self.receiver.post(&headers, &payload.body, |status| matches!(status, 429 | 502..=504))?;
+        let passes = |status, text: &str| {
+            matches!(status, 429 | 502..=504) || status == 500 && text.contains("code = Unavailable")
+        };
+        let answer = self.receiver.post(&headers, body, passes)?;
         match proto::Response::decode(&answer[..]).ok().and_then(|response| response.partial_success) {
             Some(partial) if partial.rejected_profiles > 0 => {
-                Err(Failure::Final(format!("the receiver rejected some profiles: {:.200}", partial.message)))
+                Err(Failure::Final(format!("the receiver rejected a profile: {:.200}", partial.message)))
             }
             _ => Ok(()),
         }

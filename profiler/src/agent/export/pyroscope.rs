@@ -1,4 +1,7 @@
 //! Pyroscope's `push.v1` API, over the Connect protocol: one pprof profile for each cgroup and kind of value.
+//!
+//! Pyroscope stores each series of a request by itself, but answers for all of them at once, and does not notice one that comes
+//! again. So each series is a request.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +9,9 @@ use anyhow::Result;
 use prost::Message;
 
 use super::receiver::Receiver;
-use super::{Failure, Payload, Rows, Sink, host_name, random_id, series, service_name, type_name};
+use super::{Failure, Interval, Part, Sink, host_name, random_id, series};
 use crate::agent::metrics::owner;
-use crate::formats::{self, Format};
 use crate::profile::{Column, Profile, Stack, Sums};
-use crate::views::View;
 
 pub const PATH: &str = "/push.v1.PusherService/Push";
 
@@ -49,11 +50,11 @@ pub struct Pyroscope {
     pub labels: Vec<(String, String)>,
 }
 
-/// One column of `rows`, under the type `name`. Pyroscope makes a series of each label on a sample, so only the
-/// thread's name stays.
-fn pprof(whole: &Profile, rows: &Rows, column: usize, name: String) -> Result<Vec<u8>> {
+/// Pyroscope makes a series of each label on a sample, so only the thread's name stays.
+fn pprof(whole: &Profile, series: &series::Series) -> Result<Vec<u8>> {
+    let (rows, column) = (&series.rows, series.column);
     let samples = rows.iter().map(|(_, sums)| sums.samples).sum();
-    let columns = vec![Column { key: name, samples, ..whole.columns[column].clone() }];
+    let columns = vec![Column { samples, ..whole.columns[column].clone() }];
     let mut part = Profile { start_ns: whole.start_ns, duration_ns: whole.duration_ns, columns, ..Profile::default() };
     let mut ids = foldhash::HashMap::default();
     for (stack, sums) in rows {
@@ -69,7 +70,7 @@ fn pprof(whole: &Profile, rows: &Rows, column: usize, name: String) -> Result<Ve
         part.sums_mut(stack).add(&Sums::new(sums.samples, vec![sums.values[column]]));
     }
     let mut bytes = Vec::new();
-    formats::render(&part, Format::Pprof, &View::default(), &mut bytes)?;
+    series.kind.write_pprof(&part, &mut bytes)?;
     Ok(bytes)
 }
 
@@ -79,37 +80,25 @@ fn uuid() -> String {
 }
 
 impl Sink for Pyroscope {
-    fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>> {
-        let (mut request, host) = (Request::default(), host_name());
-        for (path, columns) in series(profile) {
-            let (container, service) =
-                (profile.cgroups.get(path).and_then(|cgroup| cgroup.container.as_ref()), service_name(profile, path));
-            for (column, rows) in columns {
-                let name = type_name(profile, &profile.columns[column]);
-                let is_memory = profile.columns[column].is_memory();
-                let metric = if is_memory {
-                    "memory"
-                } else if name == "cpu" {
-                    "process_cpu"
-                } else {
-                    &name
-                };
-                let mut labels = BTreeMap::from([("service_name", &*service), ("instance", &*host)]);
-                labels.extend(self.labels.iter().map(|(name, value)| (&**name, &**value)));
-                owner(path, container).for_each(|(name, value)| _ = labels.insert(name, value));
-                labels.insert("__name__", metric);
-                let labels = labels.iter().map(|(&name, &value)| Label { name: name.into(), value: value.into() });
-                request.series.push(Series {
-                    labels: labels.collect(),
-                    samples: vec![Sample { pprof: pprof(profile, &rows, column, name)?, id: uuid() }],
-                });
-            }
-        }
-        Ok((!request.series.is_empty()).then(|| request.encode_to_vec()))
+    fn encode(&self, profile: &Profile) -> Result<Vec<Part>> {
+        let host = host_name();
+        let part = |series: series::Series| {
+            let service = series.service_name();
+            let mut labels = BTreeMap::from([("service_name", &*service), ("instance", &*host)]);
+            labels.extend(self.labels.iter().map(|(name, value)| (&**name, &**value)));
+            owner(series.cgroup, series.container).for_each(|(name, value)| _ = labels.insert(name, value));
+            labels.insert("__name__", &series.kind.profile);
+            let labels =
+                labels.iter().map(|(&name, &value)| Label { name: name.into(), value: value.into() }).collect();
+            let samples = vec![Sample { pprof: pprof(profile, &series)?, id: uuid() }];
+            let body = Request { series: vec![Series { labels, samples }] }.encode_to_vec();
+            Ok(Part { body, samples: series.counted_samples })
+        };
+        series::of(profile).into_iter().map(part).collect()
     }
 
-    fn deliver(&self, payload: &Payload) -> Result<(), Failure> {
+    fn deliver(&self, body: &[u8], _: Interval) -> Result<(), Failure> {
         let headers = [("content-type", "application/proto"), ("connect-protocol-version", "1")];
-        self.receiver.post(&headers, &payload.body, |status| matches!(status, 408 | 429 | 500..)).map(drop)
+        self.receiver.post(&headers, body, |status, _| matches!(status, 408 | 429 | 500..)).map(drop)
     }
 }

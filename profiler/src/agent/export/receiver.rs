@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use prost::Message;
+use ureq::SendBody;
 use ureq::http::{HeaderName, HeaderValue, Uri, header};
 
 use super::Failure;
@@ -39,8 +40,13 @@ impl Receiver {
         Self { client: crate::http::client(&url, timeout), url, headers }
     }
 
-    /// Gives the body of a successful answer. `passes` says which other statuses are worth another attempt.
-    pub fn post(&self, headers: &[(&str, &str)], body: &[u8], passes: fn(u16) -> bool) -> Result<Vec<u8>, Failure> {
+    /// Gives the body of a successful answer. `passes` says which other statuses and texts are worth another attempt.
+    pub fn post(
+        &self,
+        headers: &[(&str, &str)],
+        body: &[u8],
+        passes: fn(u16, &str) -> bool,
+    ) -> Result<Vec<u8>, Failure> {
         // A redirect would turn the POST into a GET, whose success says nothing, and take the headers elsewhere.
         let mut request = self.client.post(&self.url).config().max_redirects(0).build();
         for (name, value) in headers {
@@ -50,8 +56,12 @@ impl Receiver {
             request = request.header(name, value);
         }
         let host = self.url.host().unwrap_or_default();
-        let failed = |error| Failure::Passing(format!("cannot send to {host}: {error}"), Duration::ZERO);
-        let mut response = request.send(body).map_err(failed)?;
+        let mut unsent = body;
+        let sent = request.header(header::CONTENT_LENGTH, body.len()).send(SendBody::from_reader(&mut unsent));
+        let mut response = sent.map_err(|error| match unsent {
+            [] => Failure::Unsure(format!("{host} gave no answer: {error}")),
+            _ => Failure::Passing(format!("cannot send to {host}: {error}"), Duration::ZERO),
+        })?;
         let answer = response.body_mut().with_config().limit(MOST_READ).read_to_vec().unwrap_or_default();
         if response.status().is_success() {
             let kind = response.body().mime_type().unwrap_or("text");
@@ -63,8 +73,9 @@ impl Receiver {
         let text: String = String::from_utf8_lossy(&answer).trim().chars().take(MOST_SHOWN).collect();
         let reason = format!("{host} answered {}{}{text}", response.status(), if text.is_empty() { "" } else { ": " });
         let asked = response.headers().get(header::RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?));
-        Err(match passes(response.status().as_u16()) {
+        Err(match passes(response.status().as_u16(), &text) {
             true => Failure::Passing(reason, asked.unwrap_or_default()),
+            false if response.status().is_server_error() => Failure::Unsure(reason),
             false => Failure::Final(reason),
         })
     }

@@ -2,7 +2,9 @@
 
 mod budget;
 mod clients;
+mod collector;
 mod memory;
+mod outages;
 mod prometheus;
 pub mod protocols;
 mod push;

@@ -35,11 +35,13 @@ pub struct Series {
     pub labels: BTreeMap<String, String>,
     /// As `type/unit`.
     pub kind: String,
+    pub period_kind: String,
+    pub period: u64,
     pub start_ns: u64,
     pub duration_ns: u64,
     /// By the thread's name and the functions from root to leaf, with semicolons between.
     pub stacks: BTreeMap<String, u64>,
-    /// OTLP does not carry this.
+    /// OTLP carries this only for CPU time.
     pub samples: u64,
 }
 
@@ -57,6 +59,15 @@ fn gunzip(bytes: &[u8]) -> Vec<u8> {
     plain
 }
 
+/// The types of a pprof file's values, and then that of its period.
+pub fn pprof_types(file: &[u8]) -> String {
+    let profile = google::Profile::decode(&gunzip(file)[..]).unwrap();
+    let text = |index: i64| &profile.string_table[index as usize];
+    let kind = |kind: &google::ValueType| format!("{}/{}", text(kind.r#type), text(kind.unit));
+    let values = Vec::from_iter(profile.sample_type.iter().map(kind));
+    format!("{} per {}", values.join(" "), kind(profile.period_type.as_ref().unwrap()))
+}
+
 pub fn pyroscope(body: &[u8]) -> Vec<Series> {
     let decode = |pushed: push::RawProfileSeries| {
         let [raw] = &pushed.samples[..] else { panic!("not one profile in a series") };
@@ -64,10 +75,13 @@ pub fn pyroscope(body: &[u8]) -> Vec<Series> {
         let text = |index: i64| profile.string_table[index as usize].clone();
         let types: Vec<_> =
             profile.sample_type.iter().map(|it| format!("{}/{}", text(it.r#type), text(it.unit))).collect();
-        assert_eq!((types.len(), &*types[0], raw.id.len()), (2, "samples/count", 36));
+        let period = profile.period_type.as_ref().unwrap();
+        assert_eq!((types.len(), types[0].ends_with("/count"), raw.id.len()), (2, true, 36));
         let mut series = Series {
             labels: pushed.labels.into_iter().map(|label| (label.name, label.value)).collect(),
             kind: types[1].clone(),
+            period_kind: format!("{}/{}", text(period.r#type), text(period.unit)),
+            period: profile.period as u64,
             start_ns: profile.time_nanos as u64,
             duration_ns: profile.duration_nanos as u64,
             ..Series::default()
@@ -114,11 +128,13 @@ pub fn otlp(body: &[u8]) -> Vec<Series> {
     for resource in request.resource_profiles {
         let attributes = resource.resource.unwrap().attributes;
         for profile in resource.scope_profiles.into_iter().flat_map(|scope| scope.profiles) {
-            let kind = profile.sample_type.unwrap();
+            let (kind, period) = (profile.sample_type.unwrap(), profile.period_type.unwrap_or_default());
             assert_eq!(profile.profile_id.len(), 16);
             let mut series = Series {
                 labels: attributes.iter().map(|pair| (pair.key.clone(), shown(&pair.value))).collect(),
                 kind: format!("{}/{}", text(kind.type_strindex), text(kind.unit_strindex)),
+                period_kind: format!("{}/{}", text(period.type_strindex), text(period.unit_strindex)),
+                period: profile.period as u64,
                 start_ns: profile.time_unix_nano,
                 duration_ns: profile.duration_nano,
                 ..Series::default()
@@ -130,6 +146,10 @@ pub fn otlp(body: &[u8]) -> Vec<Series> {
                 let mut attributes = sample.attribute_indices.iter().map(|&it| &tables.attribute_table[it as usize]);
                 let thread = attributes.find(|it| text(it.key_strindex) == "thread.name").map(|it| shown(&it.value));
                 series.add(&thread.unwrap_or_default(), names.collect(), sample.values.iter().sum());
+            }
+            // Time that no sample has carried is sent as one period.
+            if series.kind == "samples/count" && !series.stacks.keys().all(|stack| stack.ends_with("[unsampled]")) {
+                series.samples = series.stacks.values().sum();
             }
             all.push(series);
         }

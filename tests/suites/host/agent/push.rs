@@ -1,32 +1,37 @@
-//! Exports: what arrives, that it adds up, and what a failing receiver costs.
+//! Exports: what arrives, under which types, and that it adds up.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
-use std::{fs, thread};
 
 use profiler_tests::{
     Agent, Cgroup, Gated, Guard, Run, assert_near, free_port, profiler, wait_for_port, wait_until, workload,
 };
-use prost::Message;
 
-use super::protocols::{self, Series, otlp_service};
+use super::protocols::{self, Series};
 use super::receiver::{Push, Receiver, Reply};
 use super::{drained, stop_as_promised};
 
-fn accepted(pushes: &[Push], decode: fn(&[u8]) -> Vec<Series>) -> Vec<Series> {
+pub fn accepted(pushes: &[Push], decode: fn(&[u8]) -> Vec<Series>) -> Vec<Series> {
     pushes.iter().filter(|push| push.accepted).flat_map(|push| decode(&push.body)).collect()
 }
 
-fn stacks<'a>(series: impl Iterator<Item = &'a Series>) -> BTreeMap<String, u64> {
+pub fn stacks<'a>(series: impl Iterator<Item = &'a Series>) -> BTreeMap<String, u64> {
     let mut sums = BTreeMap::new();
     series.flat_map(|it| &it.stacks).for_each(|(stack, value)| *sums.entry(stack.clone()).or_default() += value);
     sums
 }
 
+/// Those of one kind by their time and cgroup.
+fn in_order<'a>(all: &'a [Series], kind: &str) -> Vec<&'a Series> {
+    let mut chosen = Vec::from_iter(all.iter().filter(|series| series.kind == kind));
+    chosen.sort_by_key(|it| (it.start_ns, it.labels.get("cgroup").or(it.labels.get("process.linux.cgroup"))));
+    chosen
+}
+
 /// The intervals and samples that the agent says at its exit were sent, and then those that were lost.
-fn account(agent: &Agent, export: &str) -> [u64; 4] {
+pub fn account(agent: &Agent, export: &str) -> [u64; 4] {
     let log = agent.stderr();
     let line = log.lines().find(|line| line.starts_with(&format!("{export}: sent"))).unwrap();
     let numbers = line.split(|c: char| !c.is_ascii_digit()).filter_map(|word| word.parse().ok());
@@ -79,17 +84,33 @@ fn every_export_has_the_same_stacks_and_they_add_up_to_the_counters() {
         assert!(wanted.iter().all(|text| push.head.contains(text)) && !push.head.contains(other), "{}", push.head);
     }
     let (pyroscope, otlp) = (accepted(&pyroscope, protocols::pyroscope), accepted(&otlp, protocols::otlp));
+    let expected = |key| {
+        let mut sums = BTreeMap::new();
+        for stack in saved.stacks().filter(|stack| stack.value(key) > 0) {
+            *sums.entry(format!("{};{}", stack.comm, stack.frames.join(";"))).or_default() += stack.value(key);
+        }
+        sums
+    };
+    let of_kind = |all: &[Series], kind| stacks(all.iter().filter(|series| series.kind == kind));
+    assert_eq!(of_kind(&pyroscope, "cpu/nanoseconds"), expected("cpu-clock"));
+    // OTLP has CPU time in periods. Each series has its own, and each stack is within one of its time.
+    for (counted, timed) in std::iter::zip(in_order(&otlp, "samples/count"), in_order(&pyroscope, "cpu/nanoseconds")) {
+        let time = |stack| counted.stacks.get(stack).unwrap_or(&0) * counted.period;
+        let periods: u64 = counted.stacks.values().sum();
+        assert!(timed.stacks.values().sum::<u64>() - periods * counted.period < periods);
+        assert_near(timed.stacks.keys().map(time).sum(), timed.stacks.values().sum(), 0.001);
+        let in_loop =
+            |series: &Series| series.stacks.iter().filter(|it| it.0.contains("busy_loop")).map(|it| it.1).sum::<u64>();
+        assert!(
+            (in_loop(counted) * counted.period).abs_diff(in_loop(timed))
+                <= counted.period * counted.stacks.len() as u64
+        );
+    }
     for (all, [cgroup, service]) in
         [(&pyroscope, ["cgroup", "service_name"]), (&otlp, ["process.linux.cgroup", "service.name"])]
     {
-        for (key, kind) in [("cpu-clock", "cpu/nanoseconds"), ("page-faults", "page_faults/count")] {
-            let mut expected = BTreeMap::new();
-            for stack in saved.stacks().filter(|stack| stack.value(key) > 0) {
-                *expected.entry(format!("{};{}", stack.comm, stack.frames.join(";"))).or_default() += stack.value(key);
-            }
-            assert_eq!(stacks(all.iter().filter(|series| series.kind == kind)), expected);
-        }
-        let is_busy = |series: &&Series| series.kind == "cpu/nanoseconds" && series.labels[cgroup] == web.path();
+        assert_eq!(of_kind(all, "page_faults/count"), expected("page-faults"));
+        let is_busy = |series: &&Series| series.period_kind == "cpu/nanoseconds" && series.labels[cgroup] == web.path();
         let cpu: Vec<_> = all.iter().filter(is_busy).collect();
         assert!(cpu.len() >= 2 && cpu.windows(2).all(|two| two[0].start_ns + two[0].duration_ns == two[1].start_ns));
         assert_eq!([&cpu[0].labels[service], &cpu[0].labels["cluster"]], ["web.service", "test"]);
@@ -125,60 +146,37 @@ fn memory_is_pushed_as_a_heap_profile_without_the_processes_that_ended() {
 }
 
 #[test]
-fn receivers_that_refuse_hang_and_vanish_lose_only_what_is_counted() {
-    check_outage(Duration::ZERO);
-}
-
-#[test]
-#[ignore = "it takes a minute; `cargo xtask test --wide` runs it"]
-fn so_do_those_that_vanish_for_a_minute() {
-    check_outage(Duration::from_secs(60));
-}
-
-/// The outage lasts for `least`, and until both queues have overflowed.
-fn check_outage(least: Duration) {
-    let partial = otlp_service::ExportProfilesPartialSuccess { rejected_profiles: 1, error_message: "too old".into() };
-    let partial = otlp_service::ExportProfilesServiceResponse { partial_success: Some(partial) }.encode_to_vec();
-    let script = |last| {
-        let (busy, broken) = (Reply::With(429, "retry-after: 2\r\n", Vec::new()), Reply::With(500, "", Vec::new()));
-        [busy, broken, Reply::Hang, last]
-    };
-    let pyroscope = Receiver::start(script(Reply::With(302, "location: /elsewhere\r\n", Vec::new())));
-    let otlp = Receiver::start(script(Reply::With(200, "", partial)));
-    let cgroup = Cgroup::new("outage");
+fn each_value_has_the_type_that_backends_look_for() {
+    let (cgroup, pyroscope, otlp) = (Cgroup::new("types"), Receiver::start([]), Receiver::start([]));
     let urls = [format!("--pyroscope={}", pyroscope.url()), format!("--otlp={}", otlp.url())];
-    let mut agent =
-        Agent::on(&cgroup, &["--interval=500ms", "--push-timeout=3s", "--queue-size=16KiB", &urls[0], &urls[1]]);
-    let busy = cgroup.spawn(Command::new("nice").arg(workload("busy")));
-    wait_until("both have had enough", || pyroscope.accepted() > 0 && otlp.accepted() > 0);
-    // Vanishing in the middle of a push is fine: connections that were accepted are still answered.
-    [&pyroscope, &otlp].into_iter().for_each(Receiver::vanish);
-    let before = agent.metrics().cpu_ns(None);
-    thread::sleep(least);
-    for export in ["pyroscope", "otlp"] {
-        let labels = [("export", export), ("outcome", "overflowed")];
-        wait_until("its queue has overflowed", || agent.metrics().sum("export_intervals_total", &labels) > 0.0);
-    }
-    assert_eq!(agent.get("/healthz").status, 200);
-    drop(busy);
-    let totals = drained(&agent);
-    assert!(totals.cpu_ns(None) > before && totals.sum("samples_total", &[("fate", "dropped")]) == 0.0);
-    assert!(totals.values("export_queue_bytes", &[]).iter().all(|&bytes| bytes > 0.0 && bytes <= 16384.0));
-    [&pyroscope, &otlp].into_iter().for_each(Receiver::appear);
-    stop_as_promised(&mut agent);
-
-    // OTLP forbids another attempt after a 500.
-    for (export, receiver, rejected) in [("pyroscope", &pyroscope, 1.0), ("otlp", &otlp, 2.0)] {
-        let counted = |name, outcome| totals.sum(name, &[("export", export), ("outcome", outcome)]);
-        let (pushes, [sent, sent_samples, _, lost_samples]) = (receiver.take(), account(&agent, export));
-        assert!(pushes[1].at - pushes[0].at >= Duration::from_secs(2) && pushes[1].body == pushes[0].body);
-        assert_eq!(counted("export_intervals_total", "rejected"), rejected);
-        assert!(sent as f64 > counted("export_intervals_total", "sent"), "the queue was not flushed");
-        assert_eq!(pushes.iter().filter(|push| push.accepted).count() as u64, sent);
-        assert_eq!((sent_samples + lost_samples) as f64, totals.sum("samples_total", &[("fate", "kept")]));
-        if export == "pyroscope" {
-            assert_eq!(accepted(&pushes, protocols::pyroscope).iter().map(|it| it.samples).sum::<u64>(), sent_samples);
-        }
+    let values = ["--event=cpu-clock,page-faults", "--wall", "--latency=lock,offcpu", "--stacks", "--interval=1h"];
+    let mut agent = Agent::on(&cgroup, &[&values[..], &[&urls[0], &urls[1]]].concat());
+    let _convoy = cgroup.spawn(
+        Command::new("sh")
+            .args(["-c", &format!("while {} convoy 40 < /dev/null; do :; done > /dev/null", workload("locks"))]),
+    );
+    let scraped =
+        |path: &str| protocols::pprof_types(&agent.get(&format!("/debug/pprof/profile{path}?seconds=1")).body);
+    let all = scraped("");
+    assert!(all.ends_with(" per cpu/nanoseconds") && all.contains(" page_faults/count") && !all.contains('-'), "{all}");
+    assert_eq!(scraped("/lock"), "contentions/count delay/nanoseconds per contentions/count");
+    assert_eq!(scraped("/Wall/"), "samples/count wall/nanoseconds per wall/nanoseconds");
+    let refused = agent.get("/debug/pprof/profile/heat?seconds=1");
+    assert!(refused.status == 404 && refused.text().contains("page-faults"), "{}", refused.text());
+    agent.stop();
+    let types = |all: Vec<Series>| {
+        let name = |series: &Series| series.labels.get("__name__").cloned().unwrap_or_default();
+        Vec::from_iter(all.iter().map(|series| format!("{}:{}:{}", name(series), series.kind, series.period_kind)))
+    };
+    let (pyroscope, otlp) =
+        (types(accepted(&pyroscope.take(), protocols::pyroscope)), types(accepted(&otlp.take(), protocols::otlp)));
+    for (pushed, by_otlp) in [
+        ("process_cpu:cpu/nanoseconds:cpu/nanoseconds", ":samples/count:cpu/nanoseconds"),
+        ("wall:wall/nanoseconds:wall/nanoseconds", ":wall/nanoseconds:wall/nanoseconds"),
+        ("mutex:delay/nanoseconds:contentions/count", ":delay/nanoseconds:mutex/count"),
+        ("offcpu:offcpu/nanoseconds:offcpu/nanoseconds", ":off_cpu/nanoseconds:/"),
+    ] {
+        assert!(pyroscope.contains(&pushed.into()) && otlp.contains(&by_otlp.into()), "{pyroscope:?} {otlp:?}");
     }
 }
 

@@ -13,6 +13,7 @@ use profiler_tests::free_port;
 pub enum Reply {
     /// The status, any further header lines, and the body.
     With(u16, &'static str, Vec<u8>),
+    Accept,
     Hang,
 }
 
@@ -96,15 +97,14 @@ fn converse(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut body = vec![0; length.ok_or(io::ErrorKind::InvalidData)?];
     reader.read_exact(&mut body)?;
     let mut state = state.lock().unwrap();
-    let reply = state.script.pop_front();
-    state.pushes.push(Push { head, body, at: Instant::now(), accepted: reply.is_none() });
+    let reply = state.script.pop_front().unwrap_or(Reply::Accept);
+    state.pushes.push(Push { head, body, at: Instant::now(), accepted: matches!(reply, Reply::Accept) });
     drop(state);
-    match reply.unwrap_or(Reply::With(200, "", Vec::new())) {
-        Reply::With(status, headers, body) => {
-            let head =
-                format!("HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n", body.len());
-            stream.write_all(&[head.as_bytes(), &body].concat())
-        }
-        Reply::Hang => reader.read(&mut [0]).map(drop),
-    }
+    let (status, headers, body) = match reply {
+        Reply::With(status, headers, body) => (status, headers, body),
+        Reply::Accept => (200, "", Vec::new()),
+        Reply::Hang => return reader.read(&mut [0]).map(drop),
+    };
+    let head = format!("HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n", body.len());
+    stream.write_all(&[head.as_bytes(), &body].concat())
 }

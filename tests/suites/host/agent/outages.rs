@@ -1,0 +1,101 @@
+//! What a receiver that fails costs: nothing arrives twice, and what does not arrive is counted.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use profiler_tests::{Agent, Cgroup, wait_until, workload};
+use prost::Message;
+
+use super::protocols::{self, Series, otlp_service};
+use super::push::{accepted, account};
+use super::receiver::{Receiver, Reply};
+use super::{drained, stop_as_promised};
+
+type Decode = fn(&[u8]) -> Vec<Series>;
+
+#[test]
+fn a_series_that_is_refused_costs_no_other_and_none_arrives_twice() {
+    let status = |status| Reply::With(status, "", Vec::new());
+    let decoders: [(_, Decode, _); 2] =
+        [("pyroscope", protocols::pyroscope, "cgroup"), ("otlp", protocols::otlp, "process.linux.cgroup")];
+    for (export, decode, label) in decoders {
+        let restarting = Reply::With(500, "", "rpc error: code = Unavailable".into());
+        let receiver = Receiver::start([Reply::Accept, status(429), Reply::Accept, status(400), restarting]);
+        let top = Cgroup::new("series");
+        let cgroups = ["a", "b", "c", "d"].map(|name| top.child(name));
+        let _busy = cgroups.each_ref().map(|cgroup| cgroup.spawn(&mut Command::new(workload("busy"))));
+        let mut agent = Agent::on(&top, &["--interval=1s", "--freq=499", &format!("--{export}={}", receiver.url())]);
+        wait_until("the script is through", || receiver.accepted() > 8);
+        agent.stop();
+        let (pushes, [_, sent, lost_intervals, lost]) = (receiver.take(), account(&agent, export));
+        assert!(pushes.iter().all(|push| decode(&push.body).len() == 1));
+        let stored = accepted(&pushes, decode);
+        assert_eq!(BTreeSet::from_iter(stored.iter().map(|it| (it.start_ns, &it.labels[label]))).len(), stored.len());
+        let is_stored = |body| pushes.iter().any(|push| push.accepted && push.body == body);
+        assert_eq!([1, 3, 4].map(|index| is_stored(&pushes[index].body[..])), [true, false, true]);
+        assert_eq!(
+            [sent, lost_intervals, lost],
+            [stored.iter().map(|it| it.samples).sum(), 1, decode(&pushes[3].body)[0].samples]
+        );
+    }
+}
+
+#[test]
+fn receivers_that_refuse_hang_and_vanish_lose_only_what_is_counted() {
+    check_outage(Duration::ZERO);
+}
+
+#[test]
+#[ignore = "it takes a minute; `cargo xtask test --wide` runs it"]
+fn so_do_those_that_vanish_for_a_minute() {
+    check_outage(Duration::from_secs(60));
+}
+
+/// The outage lasts for `least`, and until both queues have overflowed.
+fn check_outage(least: Duration) {
+    let partial = otlp_service::ExportProfilesPartialSuccess { rejected_profiles: 1, error_message: "too old".into() };
+    let partial = otlp_service::ExportProfilesServiceResponse { partial_success: Some(partial) }.encode_to_vec();
+    let script = |last| {
+        let (busy, broken) = (Reply::With(429, "retry-after: 2\r\n", Vec::new()), Reply::With(500, "", Vec::new()));
+        [busy, broken, Reply::Hang, last]
+    };
+    let pyroscope = Receiver::start(script(Reply::With(302, "location: /elsewhere\r\n", Vec::new())));
+    let otlp = Receiver::start(script(Reply::With(200, "", partial)));
+    let cgroup = Cgroup::new("outage");
+    let urls = [format!("--pyroscope={}", pyroscope.url()), format!("--otlp={}", otlp.url())];
+    let mut agent =
+        Agent::on(&cgroup, &["--interval=500ms", "--push-timeout=3s", "--queue-size=16KiB", &urls[0], &urls[1]]);
+    let busy = cgroup.spawn(Command::new("nice").arg(workload("busy")));
+    wait_until("both have had enough", || pyroscope.accepted() > 0 && otlp.accepted() > 0);
+    // Vanishing in the middle of a push is fine: connections that were accepted are still answered.
+    [&pyroscope, &otlp].into_iter().for_each(Receiver::vanish);
+    let before = agent.metrics().cpu_ns(None);
+    thread::sleep(least);
+    for export in ["pyroscope", "otlp"] {
+        let labels = [("export", export), ("outcome", "overflowed")];
+        wait_until("its queue has overflowed", || agent.metrics().sum("export_intervals_total", &labels) > 0.0);
+    }
+    assert_eq!(agent.get("/healthz").status, 200);
+    drop(busy);
+    let totals = drained(&agent);
+    assert!(totals.cpu_ns(None) > before && totals.sum("samples_total", &[("fate", "dropped")]) == 0.0);
+    assert!(totals.values("export_queue_bytes", &[]).iter().all(|&bytes| bytes > 0.0 && bytes <= 16384.0));
+    [&pyroscope, &otlp].into_iter().for_each(Receiver::appear);
+    stop_as_promised(&mut agent);
+
+    // A push that got no answer is not sent again, and OTLP forbids another attempt after a 500.
+    for (export, receiver, rejected) in [("pyroscope", &pyroscope, 2.0), ("otlp", &otlp, 3.0)] {
+        let counted = |name, outcome| totals.sum(name, &[("export", export), ("outcome", outcome)]);
+        let (pushes, [sent, sent_samples, _, lost_samples]) = (receiver.take(), account(&agent, export));
+        assert!(pushes[1].at - pushes[0].at >= Duration::from_secs(2) && pushes[1].body == pushes[0].body);
+        assert_eq!(counted("export_intervals_total", "rejected"), rejected);
+        assert!(sent as f64 > counted("export_intervals_total", "sent"), "the queue was not flushed");
+        assert_eq!(pushes.iter().filter(|push| push.accepted).count() as u64, sent);
+        assert_eq!((sent_samples + lost_samples) as f64, totals.sum("samples_total", &[("fate", "kept")]));
+        if export == "pyroscope" {
+            assert_eq!(accepted(&pushes, protocols::pyroscope).iter().map(|it| it.samples).sum::<u64>(), sent_samples);
+        }
+    }
+}
