@@ -23,14 +23,8 @@ pub fn main(args: &Args) -> Result<()> {
     ebpf::refresh()?;
     let dist = files::target().join("dist");
     for arch in Arch::ALL.into_iter().filter(|&arch| args.arch.is_none_or(|chosen| chosen == arch)) {
-        let name = format!("profiler-{}-{}-linux", env!("CARGO_PKG_VERSION"), arch.name());
-        let folder = dist.join(&name);
-        files::clear_dir(&folder)?;
-        cargo::command().args(["run", "--quiet", "--locked", "--example", "manual", "--"]).arg(&folder).run()?;
-        files::copy(&static_binary(arch)?, &folder.join("profiler"))?;
-        for document in DOCUMENTS {
-            files::copy(&files::checkout().join(document), &folder.join(document))?;
-        }
+        let name = name(arch);
+        folder(arch)?;
         let archive = format!("{name}.tar.gz");
         let anonymous = ["--sort=name", "--owner=0", "--group=0", "--numeric-owner"];
         Command::new("tar").current_dir(&dist).args(anonymous).args(["-czf", &archive, &name]).run()?;
@@ -39,6 +33,22 @@ pub fn main(args: &Args) -> Result<()> {
         println!("{}", dist.join(archive).display());
     }
     Ok(())
+}
+
+pub fn name(arch: Arch) -> String {
+    format!("profiler-{}-{}-linux", env!("CARGO_PKG_VERSION"), arch.name())
+}
+
+/// Makes the folder that the archive for `arch` holds.
+pub fn folder(arch: Arch) -> Result<PathBuf> {
+    let folder = files::target().join("dist").join(name(arch));
+    files::clear_dir(&folder)?;
+    cargo::command().args(["run", "--quiet", "--locked", "--example", "manual", "--"]).arg(&folder).run()?;
+    files::copy(&static_binary(arch)?, &folder.join("profiler"))?;
+    for document in DOCUMENTS {
+        files::copy(&files::checkout().join(document), &folder.join(document))?;
+    }
+    Ok(folder)
 }
 
 /// The binary that is shipped, and measured.

@@ -88,7 +88,7 @@ pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
         "libbrotli1 libc-ares2 libnghttp2-14 libnode108 libuv1 node-acorn node-cjs-module-lexer node-undici nodejs";
     for (name, packages) in [("runtimes", python_and_java), ("ruby-and-php", ruby_and_php), ("node", node)] {
         let packages = Vec::from_iter(packages.split(' ').map(String::from));
-        image.add_tree(&debian::unpacked(&format!("{name}-{}", arch.name()), arch, &packages)?)?;
+        image.add_tree(&debian::unpacked(&format!("{name}-{}", arch.name()), arch, &packages)?, "/")?;
     }
     let java = debian_java(arch);
     Ok(format!(

@@ -14,7 +14,7 @@ use crate::cargo::Built;
 use crate::process::{Checked, as_root, quote};
 use crate::suite::{panics, run_on_host};
 use crate::vm::{Guest, Machine, debian};
-use crate::{cargo, ebpf, files, install, lint, runtimes, tools};
+use crate::{cargo, ebpf, engines, files, install, lint, peers, runtimes, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -82,6 +82,8 @@ enum Step {
     /// The suite runtimes in arm64-6.12; unless it is named, only with --wide
     #[value(name = "runtimes-arm64")]
     ArmRuntimes,
+    /// The suite engines, in x86_64-6.1 under systemd; unless it is named, only with --wide
+    Engines,
     /// The tests about cgroups, in x86_64-6.1 with perf_event on cgroup v1
     CgroupV1,
 }
@@ -94,7 +96,7 @@ impl Step {
     /// The guest that the whole step runs in.
     fn guest(self) -> Option<Guest> {
         match self {
-            Self::OldX86 | Self::CgroupV1 | Self::OldRuntimes => Some(Guest::X86_6_1),
+            Self::OldX86 | Self::CgroupV1 | Self::OldRuntimes | Self::Engines => Some(Guest::X86_6_1),
             Self::NewX86 => Some(Guest::X86_6_12),
             Self::Arm | Self::ArmRuntimes => Some(Guest::ARM_6_12),
             Self::Lint | Self::Unit | Self::Install | Self::Example | Self::Host => None,
@@ -122,8 +124,16 @@ pub fn main(args: &Args) -> Result<()> {
     let wanted = |steps: &[Step]| Vec::from_iter(steps.iter().copied().filter(|&step| args.wants(step)));
     let in_turn = wanted(&[Step::Unit, Step::Host, Step::Install, Step::Example]);
     let mut outcomes = Vec::from_iter(in_turn.into_iter().map(|step| args.timed(step)));
-    let longest_first =
-        [Step::Arm, Step::OldX86, Step::ArmRuntimes, Step::NewX86, Step::OldRuntimes, Step::CgroupV1, Step::Lint];
+    let longest_first = [
+        Step::Arm,
+        Step::OldX86,
+        Step::ArmRuntimes,
+        Step::NewX86,
+        Step::OldRuntimes,
+        Step::Engines,
+        Step::CgroupV1,
+        Step::Lint,
+    ];
     outcomes.extend(args.side_by_side(&wanted(&longest_first)));
 
     eprintln!();
@@ -145,6 +155,7 @@ impl Args {
             Step::Unit => self.suite.is_empty(),
             Step::Install | Step::Example => self.wide && self.filter.is_empty() && self.suite.is_empty(),
             Step::NewX86 | Step::ArmRuntimes => self.wide,
+            Step::Engines => self.wide && self.suite.is_empty(),
             _ => true,
         }
     }
@@ -183,6 +194,10 @@ impl Args {
                 let compared = (self.filter.is_empty() && self.suite.is_empty()).then(|| self.compare_arm_rules());
                 all([general, pmu].map(|suites| self.in_guest(step, suites)).into_iter().chain(compared))
             }
+            Step::Engines => {
+                let filter = Vec::from_iter(self.filter.iter().map(quote)).join(" ");
+                engines::run(&filter, self.repeat, Duration::from_secs(self.timeout))
+            }
             Step::Install => installed(),
             Step::Example => example(),
         }
@@ -212,7 +227,8 @@ impl Args {
         let steps = [Step::OldX86, Step::Arm, Step::NewX86].into_iter().filter(|&step| self.wants(step));
         thread::scope(|scope| {
             scope.spawn(|| steps.filter_map(Step::guest).for_each(|guest| _ = Machine::prepare(&guest)));
-            unit_tests(&["--no-fail-fast", "--"]).args(&self.filter).run_as_is()
+            let tested = unit_tests(&["--no-fail-fast", "--"]).args(&self.filter).run_as_is();
+            all([tested].into_iter().chain(self.wide.then(compare_event_tables)))
         })
     }
 
@@ -222,11 +238,12 @@ impl Args {
         let profiler = built.executable("profiler")?;
         let arguments: Vec<_> =
             self.filter.iter().cloned().chain(self.wide.then(|| "--include-ignored".into())).collect();
-        let runtimes = runtimes::on_host(self.wide)?;
+        let variables =
+            [runtimes::on_host(self.wide)?, if self.wide { peers::on_host()? } else { Vec::new() }].concat();
         let runs = suites.repeat(self.repeat as usize);
         // These tests leave a CPU idle most of the time, which is enough to build what the later steps need.
         beside(self.later_builds()?, || {
-            all(runs.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &arguments, &runtimes)))
+            all(runs.iter().map(|suite| run_on_host(built.executable(suite)?, profiler, &arguments, &variables)))
         })
     }
 
@@ -260,6 +277,9 @@ impl Args {
         if guest.arch() == Arch::HOST {
             machine.image.add_as(Path::new("/usr/bin/crun"), Path::new("/bin/crun"))?;
             machine.image.add_as(Path::new("/usr/sbin/runc"), Path::new("/bin/runc"))?;
+        }
+        if self.wide && suites.contains(&"test_pmu") {
+            machine.image.add(Path::new("/usr/bin/perf"))?;
         }
         let mut filter: Vec<_> = self.filter.iter().map(quote).collect();
         let is_short = filter.is_empty() && !self.wide && self.only.is_empty();
@@ -318,6 +338,11 @@ fn unit_tests(options: &[&str]) -> Command {
     let mut test = cargo::command();
     test.args(["test", "--locked", "--workspace", "--exclude", "profiler-tests"]).args(options);
     test
+}
+
+fn compare_event_tables() -> Result<()> {
+    let mut test = unit_tests(&["--", "--ignored", "--nocapture", "as_perf_encodes_them"]);
+    test.env("PROFILER_PERF_TABLES", peers::perfs_tables()?).run_as_is()
 }
 
 /// Fails with every error among `outcomes`.

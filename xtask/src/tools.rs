@@ -100,7 +100,7 @@ pub fn install_all() -> Result<()> {
             conda_program(package, program)?;
         }
     }
-    npm()?;
+    npm("npm", NPM)?;
     for (component, subcommand) in [("rustfmt", "fmt"), ("clippy", "clippy")] {
         if cargo::command().args([subcommand, "--version"]).text().is_err() {
             eprintln!("installing {component} with rustup");
@@ -162,16 +162,17 @@ pub fn node_modules() -> PathBuf {
     files::cache().join("npm/node_modules")
 }
 
-fn npm() -> Result<()> {
-    let mut packages = NPM.iter().filter_map(|package| package.rsplit_once('@'));
-    if packages.all(|(name, _)| node_modules().join(name).exists()) {
-        return Ok(());
+/// The folder of modules of the project `name` in the cache, which has these packages from npm.
+pub fn npm(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = files::cache().join(name);
+    let modules = prefix.join("node_modules");
+    if !packages.iter().filter_map(|package| package.rsplit_once('@')).all(|(name, _)| modules.join(name).exists()) {
+        eprintln!("installing with npm into {}: {}", prefix.display(), packages.join(" "));
+        let _lock = files::lock_cache()?;
+        let options = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"];
+        Command::new("npm").env("PATH", path()).args(options).arg(prefix).args(packages).run()?;
     }
-    let prefix = files::cache().join("npm");
-    eprintln!("installing with npm into {}: {}", prefix.display(), NPM.join(" "));
-    let _lock = files::lock_cache()?;
-    let options = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"];
-    Command::new("npm").env("PATH", path()).args(options).arg(prefix).args(NPM).run()
+    Ok(modules)
 }
 
 /// The folder of programs of the virtual environment `name` in the cache, which has these packages from PyPI.

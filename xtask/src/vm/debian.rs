@@ -35,11 +35,8 @@ pub fn unpacked(name: &str, arch: Arch, packages: &[String]) -> Result<PathBuf> 
 /// The folder in the cache that holds the files of Debian 12's backport of `package`, from this machine's mirror.
 pub fn backported(package: &str) -> Result<PathBuf> {
     cached(package, &format!("the backport of {package}"), |work| {
-        let query = ["indextargets", "--no-release-info", "--format", "$(REPO_URI)", "Release: bookworm"];
-        let mirrors = Command::new("apt-get").args(query).text()?;
-        let mirror = mirrors.lines().next().context("no source has the suite bookworm")?;
         let sources = work.join("backports.list");
-        files::update(&sources, format!("deb {mirror} bookworm-backports main\n"))?;
+        files::update(&sources, format!("deb {} bookworm-backports main\n", mirror()?))?;
         let apt = || {
             let mut apt = private_apt("apt-get", work, Arch::HOST);
             apt.arg(format!("-oDir::Etc::SourceList={}", sources.display())).arg("-oDir::Etc::SourceParts=-");
@@ -48,6 +45,13 @@ pub fn backported(package: &str) -> Result<PathBuf> {
         tools::update_lists(apt());
         apt().args(["download", package]).run()
     })
+}
+
+/// Where this machine gets Debian 12 from.
+pub fn mirror() -> Result<String> {
+    let query = ["indextargets", "--no-release-info", "--format", "$(REPO_URI)", "Release: bookworm"];
+    let mirrors = Command::new("apt-get").args(query).text()?;
+    Ok(mirrors.lines().next().context("no source has the suite bookworm")?.into())
 }
 
 /// The folder `name` in the cache. If there is none, it is made from the packages that `download` puts in a folder.

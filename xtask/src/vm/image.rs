@@ -24,6 +24,7 @@ impl Image {
         let image = Self { root, arch };
         image.add_as(&busybox(arch)?, Path::new("/bin/busybox"))?;
         image.write("/init", include_str!("init.sh"))?;
+        image.write("/xtask/run_job", include_str!("run_job.sh"))?;
         fs::set_permissions(image.root.join("init"), Permissions::from_mode(0o755))?;
         Ok(image)
     }
@@ -41,9 +42,11 @@ impl Image {
         self.add_as(path, path)
     }
 
-    /// Copies all that is in `folder` to the guest's root, over what is there.
-    pub fn add_tree(&self, folder: &Path) -> Result<()> {
-        Command::new("cp").args(["--archive", "--remove-destination"]).arg(folder.join(".")).arg(&self.root).run()
+    /// Copies all that is in `folder` to the guest's folder `to`, over what is there.
+    pub fn add_tree(&self, folder: &Path, to: &str) -> Result<()> {
+        let to = self.staged(Path::new(to))?;
+        files::create_dir(&to)?;
+        Command::new("cp").args(["--archive", "--remove-destination"]).arg(folder.join(".")).arg(to).run()
     }
 
     /// Like [`Self::add`], for a word that may or may not name a file.

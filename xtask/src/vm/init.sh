@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# A guest's first process: sets the machine up, runs /xtask/job, sends the result to the host, and powers off.
+# A guest's first process: sets the machine up, and has /xtask/run_job do the rest.
 # If it fails, the kernel panics, QEMU ends, and the host shows the console.
 set -e
 export PATH=/bin:/usr/bin HOME=/root RUST_BACKTRACE=0
@@ -24,6 +24,26 @@ echo '127.0.0.1 localhost' >/etc/hosts
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
+sh -e /xtask/drivers
+
+if [ -b /dev/vda ]; then
+    mount -t ext4 /dev/vda /mnt
+    cp -a /xtask /suites /mnt
+    cat >/mnt/etc/systemd/system/job.service <<END
+[Unit]
+DefaultDependencies=no
+Requires=multi-user.target
+After=multi-user.target
+FailureAction=poweroff-immediate
+[Service]
+Environment=HOME=/root
+ExecStart=/bin/sh /xtask/run_job
+END
+    cd /mnt
+    mount -o move . /
+    exec chroot . /sbin/init --unit=job.service
+fi
+
 mkdir /dev/pts /dev/shm
 mount -t devpts devpts /dev/pts
 ln -s /proc/self/fd /dev/fd
@@ -49,33 +69,10 @@ for controller in cpu io memory pids; do
     echo +$controller >$unified/cgroup.subtree_control || true
 done
 
-sh -e /xtask/drivers
 if [ -f /xtask/test_pmu.ko ]; then
     grep -m 2 -E ' perf_(event_overflow|callchain)$' /proc/kallsyms >/xtask/symbols
     address() { echo "0x$(grep "$1" /xtask/symbols | cut -d ' ' -f 1)"; }
     insmod /xtask/test_pmu.ko overflow="$(address overflow)" callchain="$(address callchain)"
 fi
 
-# Prints the device of the channel to the host that is called $1. The names arrive a moment after the driver.
-port() {
-    for _ in $(seq 200); do
-        if name=$(grep -l -s -x "$1" /sys/class/virtio-ports/*/name); then
-            echo "/dev/$(basename "$(dirname "$name")")"
-            return
-        fi
-        sleep 0.1
-    done
-    echo "no channel to the host: the kernel needs VIRTIO_PCI and VIRTIO_CONSOLE" >&2
-    return 1
-}
-stdout=$(port stdout)
-stderr=$(port stderr)
-result=$(port result)
-
-status=0
-sh /xtask/job </dev/null >"$stdout" 2>"$stderr" || status=$?
-echo $status >/xtask/result/status
-dmesg | grep -E '\] (Oops|kernel BUG|BUG: (kernel|unable))' >/xtask/result/oops || true
-sh /xtask/collect
-tar -c -C /xtask/result . >"$result"
-poweroff -f
+exec sh /xtask/run_job

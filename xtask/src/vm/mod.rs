@@ -1,6 +1,7 @@
 //! Throw-away QEMU guests: each boots a kernel with an initramfs, runs one script, and powers off.
 
 pub mod debian;
+pub mod disk;
 mod guest;
 mod image;
 mod modules;
@@ -30,6 +31,8 @@ pub struct Machine {
     /// On arm64, make one instruction one nanosecond. The PMU counts instructions only then, but all runs slower.
     /// QEMU keeps one count for all CPUs, so it is exact only with one.
     pub count_instructions: bool,
+    /// The image of a disk, whose systemd then runs the script. Of [`Self::image`] that sees only `/suites`.
+    pub disk: Option<PathBuf>,
     /// Begins each line of its output.
     pub label: Option<String>,
     /// The guest's files.
@@ -56,6 +59,7 @@ impl Machine {
             timeout: Duration::from_secs(600),
             cgroup_v1: false,
             count_instructions: true,
+            disk: None,
             label: None,
             image,
             guest: guest.clone(),
@@ -73,7 +77,6 @@ impl Machine {
     /// and stderr go to ours. Those of `outputs` that then exist in the guest are copied to the host.
     pub fn run(&self, script: &str, outputs: &[PathBuf]) -> Result<u8> {
         let here = env::current_dir().context("cannot find the working folder")?;
-        self.image.add_folder(&here)?;
         let mut collect = String::new();
         for (index, output) in outputs.iter().enumerate() {
             let output = here.join(output);
@@ -81,7 +84,7 @@ impl Machine {
             output.parent().filter(|folder| folder.is_dir()).map_or(Ok(()), |folder| self.image.add_folder(folder))?;
             collect += &format!("[ ! -f {0} ] || cp {0} /xtask/result/{index}\n", quote(output));
         }
-        self.image.write("/xtask/job", format!("cd {}\n{script}\n", quote(&here)))?;
+        self.image.write("/xtask/job", format!("mkdir -p {0}\ncd {0}\n{script}\n", quote(&here)))?;
         self.image.write("/xtask/collect", collect)?;
         self.image.pack(&self.file("initramfs"))?;
 

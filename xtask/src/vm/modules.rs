@@ -10,8 +10,8 @@ use crate::arch::Arch;
 use crate::files;
 use crate::process::Checked;
 
-/// For the channels to the host, loop devices and overlayfs. One that a kernel has no file for is taken as built in.
-const DRIVERS: [&str; 4] = ["virtio_pci", "virtio_console", "loop", "overlay"];
+/// For the channels to the host, a disk, loop devices and overlayfs. One that a kernel has no file for is taken as built in.
+const DRIVERS: [&str; 5] = ["virtio_pci", "virtio_console", "virtio_blk", "loop", "overlay"];
 
 /// Adds the drivers of a kernel at `ROOT/boot/vmlinuz-VERSION`, from `ROOT/lib/modules/VERSION`.
 pub fn add_drivers(image: &Image, kernel: &Path) -> Result<()> {

@@ -28,6 +28,9 @@ pub fn boot(machine: &Machine) -> Result<()> {
     }
     let mut qemu = command(machine, kvm, &options)?;
     qemu.args(["-initrd", "initramfs", "-device", "virtio-serial-pci"]);
+    if let Some(disk) = &machine.disk {
+        qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,snapshot=on", disk.display()));
+    }
     for port in ["stdout", "stderr", "result"] {
         files::update(&machine.file(port), "")?;
         qemu.args(["-chardev", &format!("file,id={port},path={port}")]);
