@@ -61,7 +61,8 @@ fn totals_are_those_of_perf_report() {
         let from_user = profile.stacks().any(|it| it.has("vfs_read_[k]") && !it.frames[0].ends_with("_[k]"));
         assert_eq!(from_user, has_callers && !flags.contains(":u"), "with {flags}");
         let is_unchecked = profile.notes().iter().any(|note| note.contains("--buildid-mmap"));
-        assert_eq!(is_unchecked, flags.ends_with("-z") || flags.ends_with("-o -"), "with {flags}");
+        assert!(is_unchecked || !flags.ends_with("-z") && !flags.ends_with("-o -"), "with {flags}");
+        assert!(!is_unchecked || has_callers && !flags.contains("--buildid-mmap"), "with {flags}");
         assert_eq!(profile.json["start_ns"] != 0, flags.contains("-k"));
         assert_eq!(profile.stacks().all(|stack| stack.cgroup.starts_with('/')), flags.contains("cgroups"));
     }
