@@ -1,10 +1,11 @@
 //! Reading what `perf record` wrote. Its samples are added up as `perf report` does, and named from this machine's files.
 //!
-//! [`file`] finds the records, [`events`] decodes samples, [`tasks`] turns addresses into offsets in files, and [`rows`] sums.
+//! [`file`] finds the records, [`events`] decodes samples, [`tasks`] and [`frames`] turn addresses into frames, and [`rows`] sums.
 
 mod events;
 mod fields;
 mod file;
+mod frames;
 mod rows;
 mod tasks;
 #[cfg(test)]

@@ -1,35 +1,29 @@
-//! Summing samples by stack, and naming the stacks.
+//! Summing samples by stack.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use foldhash::HashMap;
-use foldhash::fast::RandomState;
-use indexmap::IndexSet;
 use perf_event_open_sys::bindings as abi;
 use profiler_common::bucket;
 
 use super::events::{Attr, Events, Sample};
-use super::tasks::{Code, Tasks};
+use super::frames::Frames;
+use super::tasks::Tasks;
 use crate::formats::load::{self, NO_CGROUP};
-use crate::naming::Recorded;
 use crate::profile::time::{Figure, MOST_SLICES, Span, Timeline, longer_slice, part};
-use crate::profile::{Column, Event, Frame, FrameId, Histogram, Profile, Stack, add};
+use crate::profile::{Column, Event, Histogram, Profile, Stack, add};
 use crate::scope::container;
 
 const WEIGHT: &str = "weight";
-/// In a chain: the kernel has put the rest off, and sent it in a record of its own.
-const USER_DEFERRED: u64 = -640i64 as u64;
-const GUEST: &str = "[guest]";
 /// A row has a value for each event, so many of both would take far more memory than the file does.
 const MOST_VALUES: usize = 1 << 27;
-const MOST_ADDRESSES: usize = 4_000_000;
 
 pub struct Rows<'a> {
     events: &'a Events,
     /// Its first column of values is the weights', and the rest are the events'. Its stacks have indices into `frames`.
     profile: Profile,
-    frames: IndexSet<(Code, u64), RandomState>,
+    frames: Frames,
     /// By id and thread, the count at the last sample.
     last_counts: HashMap<(u64, u32), u64>,
     to_clock_ns: Option<u64>,
@@ -50,12 +44,8 @@ impl<'a> Rows<'a> {
         profile.columns.push(Column { key: WEIGHT.into(), unit: "cycles".into(), ..Column::default() });
         for (index, attr) in events.all.iter().enumerate() {
             let (name, modifiers) = split_modifiers(events.names.get(index).map_or("event", |name| name));
-            let key = match profile.events.iter().filter(|earlier| earlier.name == name).count()
-                + usize::from(name == WEIGHT)
-            {
-                0 => name.to_owned(),
-                earlier => format!("{name}#{}", earlier + 1),
-            };
+            let earlier = profile.events.iter().filter(|it| it.name == name).count() + usize::from(name == WEIGHT);
+            let key = if earlier == 0 { name.into() } else { format!("{name}#{}", earlier + 1) };
             let is_time = attr.is_clock() || events.is_off_cpu(index);
             profile.columns.push(Column {
                 key: key.clone(),
@@ -97,7 +87,7 @@ impl<'a> Rows<'a> {
             pid,
             tid: 0,
             comm: tasks.name(sample.tid),
-            frames: self.frames(sample, misc, tasks),
+            frames: self.frames.of(sample, &self.events.all[sample.event], misc, tasks)?,
             weight_page: weight.map(bucket::page),
         };
         let Profile { start_ns, timeline, .. } = &self.profile;
@@ -122,7 +112,6 @@ impl<'a> Rows<'a> {
             add(&mut sums.values[column], value);
             slice.inspect(|&slice| sums.by_slice.add(slice, part::column(column), value));
         }
-        load::limit(self.frames.len(), MOST_ADDRESSES, "distinct addresses")?;
         load::limit(self.profile.stacks.len() * self.profile.columns.len(), MOST_VALUES, "values in its stacks")
     }
 
@@ -141,52 +130,9 @@ impl<'a> Rows<'a> {
         Ok(values)
     }
 
-    /// From root to leaf.
-    fn frames(&mut self, sample: &Sample, misc: u16, tasks: &Tasks) -> Arc<[FrameId]> {
-        let code = |context, address| match context {
-            abi::PERF_CONTEXT_KERNEL => (Code::Kernel, address),
-            abi::PERF_CONTEXT_USER => tasks.find(sample.pid, address).unwrap_or((Code::Marker(Frame::UNKNOWN), 0)),
-            _ => (Code::Marker(GUEST), 0),
-        };
-        let own_context = match u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK {
-            abi::PERF_RECORD_MISC_KERNEL => abi::PERF_CONTEXT_KERNEL,
-            abi::PERF_RECORD_MISC_USER => abi::PERF_CONTEXT_USER,
-            _ => abi::PERF_CONTEXT_GUEST,
-        };
-        // The leaf is where the sample says, which a precise event knows better than the chain does.
-        let mut frames = Vec::from_iter(sample.address.map(|address| code(own_context, address)));
-        let (mut context, mut is_first) = (own_context, true);
-        let mut is_cut = self.events.all[sample.event].lacks_user_callers();
-        // A precise sample of user code may be taken only once the thread is in the kernel.
-        let callers: &[u64] = match own_context {
-            abi::PERF_CONTEXT_USER => &[abi::PERF_CONTEXT_USER],
-            _ => &[abi::PERF_CONTEXT_KERNEL, abi::PERF_CONTEXT_USER],
-        };
-        for word in sample.chain.iter().map(|&bytes| u64::from_le_bytes(bytes)) {
-            if word >= abi::PERF_CONTEXT_MAX {
-                (context, is_first) = (word, true);
-                is_cut |= context == USER_DEFERRED;
-            } else if !callers.contains(&context) {
-                continue;
-            } else if !std::mem::take(&mut is_first) {
-                // A caller is named by an address inside its call.
-                frames.push(code(context, word.wrapping_sub(1)));
-            } else if context != own_context || sample.address.is_none() {
-                frames.push(code(context, word));
-            }
-        }
-        // A walk by frame pointers through code that has none ends in addresses that mean nothing.
-        while frames.len() > 1 && frames.last() == Some(&(Code::Marker(Frame::UNKNOWN), 0)) {
-            frames.pop();
-            is_cut = true;
-        }
-        frames.extend(is_cut.then_some((Code::Marker(Frame::TRUNCATED), 0)));
-        frames.into_iter().rev().map(|frame| FrameId(self.frames.insert_full(frame).0 as u32)).collect()
-    }
-
     pub fn finish(self, tasks: Tasks) -> Profile {
         let Self { events, mut profile, frames, .. } = self;
-        let ids = name(&frames, &tasks, &mut profile);
+        let ids = frames.name(&tasks, &mut profile);
         // The weights go last. perf adds a dummy event, which only brings it the other records.
         let is_dummy = |column: usize| events.all[column - 1].is_software(abi::PERF_COUNT_SW_DUMMY);
         let mut order = Vec::from_iter((1..profile.columns.len()).filter(|&column| !is_dummy(column)));
@@ -211,34 +157,15 @@ impl<'a> Rows<'a> {
         for (path, cgroup) in &mut profile.cgroups {
             cgroup.container = containers.of(path);
             cgroup.values.remove(WEIGHT);
-            profile
-                .events
-                .iter_mut()
-                .for_each(|event| add(&mut event.total, cgroup.values.get(&event.key).copied().unwrap_or(0)));
+            for event in &mut profile.events {
+                add(&mut event.total, cgroup.values.get(&event.key).copied().unwrap_or(0));
+            }
         }
         profile.events.iter_mut().for_each(|event| event.read = event.total);
         if events.all.iter().any(Attr::leaves_callers_to_perf) {
-            profile.note("the callers that --call-graph dwarf or lbr records are not read; use `perf record -g` or `profiler record`".into());
+            let advice = "use `perf record -g` or `profiler record`";
+            profile.note(format!("the callers that --call-graph dwarf or lbr records are not read; {advice}"));
         }
         profile
     }
-}
-
-/// Adds the named frame for each of `frames` to `profile`, and gives their ids.
-fn name(frames: &IndexSet<(Code, u64), RandomState>, tasks: &Tasks, profile: &mut Profile) -> Vec<FrameId> {
-    let (mut names, mut ids) = (Recorded::default(), vec![FrameId(0); frames.len()]);
-    let mut sorted = Vec::from_iter(frames.iter().zip(0..));
-    sorted.sort_unstable();
-    for of_code in sorted.chunk_by(|a, b| a.0.0 == b.0.0) {
-        let positions = Vec::from_iter(of_code.iter().map(|((_, position), _)| *position));
-        let named = match of_code[0].0.0 {
-            Code::Kernel => names.in_kernel(&tasks.kernel, &positions),
-            Code::File(index) => names.in_file(&tasks.files[index], &positions),
-            Code::Generated(pid) => names.generated(pid, &positions),
-            Code::Marker(marker) => vec![Frame::marker(marker)],
-        };
-        of_code.iter().zip(named).for_each(|(&(_, index), frame)| ids[index] = profile.intern(frame));
-    }
-    names.take_notes().into_iter().for_each(|note| profile.note(note));
-    ids
 }
