@@ -64,7 +64,7 @@ spec:
             capabilities:
               drop: [ALL]
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, CHECKPOINT_RESTORE]
-            # Until late 2025, CRI-O's default refused perf_event_open without SYS_ADMIN. With containerd, RuntimeDefault works.
+            # Until late 2025, CRI-O's default refused perf_event_open without SYS_ADMIN.
             seccompProfile:
               type: Unconfined
             # Where SELinux is enforced, container_t may neither load eBPF nor read other containers' files.

@@ -83,6 +83,11 @@ impl RecordedFile {
 }
 
 impl RecordedKernel {
+    /// `None` if the recording does not say.
+    fn is_running(&self) -> Option<bool> {
+        self.build_id.as_deref().map(|id| is_same_id(id, running_kernels_build_id().as_deref()))
+    }
+
     /// The table of this kernel, and how far the kernel had moved when that was made.
     fn symbols(&self) -> Option<(Kallsyms, u64)> {
         let (symbol, recorded) = self.anchor.as_ref()?;
@@ -93,7 +98,7 @@ impl RecordedKernel {
             let moved = u64::from_str_radix(line.split(' ').next()?, 16).ok()?.wrapping_sub(*recorded);
             Some((Kallsyms::parse(text.as_bytes()).ok()?, moved)).filter(|_| may_have_moved || moved == 0)
         };
-        let is_running = self.build_id.as_deref().map(|id| is_same_id(id, running_kernels_build_id().as_deref()));
+        let is_running = self.is_running();
         let running = || read(File::open("/proc/kallsyms").ok()?, is_running == Some(true));
         let cached = || read(Root::host().open(&in_perfs_cache(self.build_id.as_deref(), "kallsyms")?).ok()?, true);
         (is_running != Some(false)).then(running).flatten().or_else(cached)
@@ -101,16 +106,20 @@ impl RecordedKernel {
 }
 
 impl Recorded {
-    pub fn in_file(&mut self, file: &RecordedFile, offsets: &[u64]) -> Vec<Frame> {
-        let (module, names) = match file.open().map(Arc::new) {
+    pub fn in_file(&mut self, file: &RecordedFile, kernel: &RecordedKernel, offsets: &[u64]) -> Vec<Frame> {
+        // The vDSO is part of the kernel, so the kernel's build id can stand in for its own.
+        let lacks_id = file.module.build_id.is_none();
+        let is_same_vdso = (lacks_id && file.module.path == crate::bpf::VDSO).then(|| kernel.is_running()).flatten();
+        let (module, names) = match file.open().filter(|_| is_same_vdso != Some(false)).map(Arc::new) {
             Some(binary) => (binary.module.clone(), self.symbolizer.name_file(&binary, offsets)),
             None => {
                 self.missing.push(file.module.path.clone());
                 (file.module.clone(), vec![image::Names::default(); offsets.len()])
             }
         };
-        self.unchecked
-            .extend((file.module.build_id.is_none() && module.build_id.is_some()).then(|| module.path.clone()));
+        if lacks_id && module.build_id.is_some() && is_same_vdso.is_none() {
+            self.unchecked.push(module.path.clone());
+        }
         let frame = |(&offset, image::Names { symbols, function_start })| Frame {
             function_start,
             ..Frame::new(Place::File { module: module.clone(), offset }, symbols)

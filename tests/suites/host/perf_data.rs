@@ -58,7 +58,7 @@ fn totals_are_those_of_perf_report() {
         let has_callers = flags.contains("-g");
         let is_busy = |stack: &profiler_tests::Stack| stack.has("busy_loop") && (stack.frames.len() > 1) == has_callers;
         assert!(profile.sum("cpu-clock", is_busy) > 150_000_000, "with {flags}");
-        let from_user = profile.stacks().any(|it| it.has("vfs_read_[k]") && !it.frames[0].ends_with("_[k]"));
+        let from_user = profile.sum("cpu-clock", |it| it.has("vfs_read_[k]") && !it.frames[0].ends_with("_[k]")) > 0;
         assert_eq!(from_user, has_callers && !flags.contains(":u"), "with {flags}");
         let is_unchecked = profile.notes().iter().any(|note| note.contains("--buildid-mmap"));
         assert!(is_unchecked || !flags.ends_with("-z") && !flags.ends_with("-o -"), "with {flags}");

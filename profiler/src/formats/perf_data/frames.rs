@@ -76,7 +76,7 @@ impl Frames {
             let positions = Vec::from_iter(of_code.iter().map(|((_, position), _)| *position));
             let named = match of_code[0].0.0 {
                 Code::Kernel => names.in_kernel(&tasks.kernel, &positions),
-                Code::File(index) => names.in_file(&tasks.files[index], &positions),
+                Code::File(index) => names.in_file(&tasks.files[index], &tasks.kernel, &positions),
                 Code::Generated(pid) => names.generated(pid, &positions),
                 Code::Marker(marker) => vec![Frame::marker(marker)],
             };
