@@ -69,8 +69,11 @@ fn check_outage(least: Duration) {
         Agent::on(&cgroup, &["--interval=500ms", "--push-timeout=3s", "--queue-size=16KiB", &urls[0], &urls[1]]);
     let busy = cgroup.spawn(Command::new("nice").arg(workload("busy")));
     wait_until("both have had enough", || pyroscope.accepted() > 0 && otlp.accepted() > 0);
-    // Vanishing in the middle of a push is fine: connections that were accepted are still answered.
+    // A connection that was accepted is still answered, but one that waits to be would be reset, and its push lost.
+    agent.process.signal(libc::SIGSTOP);
+    thread::sleep(Duration::from_millis(200));
     [&pyroscope, &otlp].into_iter().for_each(Receiver::vanish);
+    agent.process.signal(libc::SIGCONT);
     let before = agent.metrics().cpu_ns(None);
     thread::sleep(least);
     for export in ["pyroscope", "otlp"] {
