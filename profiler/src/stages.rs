@@ -6,7 +6,19 @@ use regex::Regex;
 
 /// Every module of the crate, earliest first. The modules of one stage may import each other.
 const STAGES: [&[&str]; 15] = [
-    &["clock_time", "descriptors", "event_loop", "heap", "http", "proportion", "sync", "text", "units", "usage"],
+    &[
+        "clock_time",
+        "denial",
+        "descriptors",
+        "event_loop",
+        "heap",
+        "http",
+        "proportion",
+        "sync",
+        "text",
+        "units",
+        "usage",
+    ],
     // The model is plain data and questions about it. Capture fills in its figures, and naming its stacks.
     &["profile"],
     &["scope"],

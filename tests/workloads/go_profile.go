@@ -44,6 +44,8 @@ func create(path string) *os.File {
 }
 
 func main() {
+	// At the default rate, what is kept is so little that it sometimes has no sample.
+	runtime.MemProfileRate = 16 << 10
 	var kept []string
 	check(pprof.StartCPUProfile(create(os.Args[1])))
 	for start, rounds := time.Now(), 0; rounds < 20 || time.Since(start) < time.Second; rounds++ {

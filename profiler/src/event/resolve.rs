@@ -279,7 +279,7 @@ fn unknown(typed: &Typed, machine: &Machine) -> Mistake {
     let mut all_aliases = machine.pmus.iter().flat_map(|pmu| pmu.aliases.values());
     let has_tables = !machine.without_pmu.is_empty() || all_aliases.any(|alias| alias.description.is_some());
     if near.is_empty() && head.text.contains('.') && !has_tables {
-        near = "; for a vendor's event give --event-tables, or its code, as in cpu/event=0xc0,umask=0x1/".into();
+        near = "; for a vendor's event use --event-tables, or give its code, as in cpu/event=0xc0,umask=0x1/".into();
     } else if near.is_empty()
         && let Some(tracepoint) = machine.tracepoints("*", head.text).unwrap_or_default().first()
     {

@@ -160,7 +160,12 @@ proptest! {
             let _ = render(&read, Format::Table, &View { by: By::Time, ..View::default() }, &mut Vec::new());
             for &format in Format::value_variants() {
                 let result = render(&read, format, &View::default(), &mut Vec::new());
-                prop_assert!(result.is_ok() || format == Format::Svg, "{format:?}");
+                let may_refuse = match format {
+                    Format::Firefox | Format::Speedscope => read.measure(None).unwrap().total(&read) == 0,
+                    // These made-up files have no DWARF.
+                    _ => [Format::Svg, Format::LlvmSample].contains(&format),
+                };
+                prop_assert!(result.is_ok() || may_refuse, "{format:?}");
             }
         }
     }
