@@ -147,6 +147,7 @@ pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
                     if ends.in_program {
                         trim_plumbing(&mut frames, &profile);
                     }
+                    trim_half_restored(&mut frames, &profile);
                 }
                 frames.extend(ends.leaf.iter().map(|leaf| profile.intern(Frame::marker(leaf))));
             }
@@ -179,4 +180,39 @@ fn trim_plumbing(frames: &mut Vec<FrameId>, profile: &Profile) {
     let suspects = frames.iter().rev().map_while(|id| name(id).filter(|name| name.is_none_or(is_plumbing)));
     let cut = suspects.enumerate().filter(|(_, name)| name.is_some()).last().map_or(0, |(index, _)| index + 1);
     frames.truncate(frames.len() - cut);
+}
+
+/// While a thread returns from a signal's handler, the kernel restores its registers one by one. A walk from some old and some
+/// new ones ends early, and the callers that it has found may not be true.
+fn trim_half_restored(frames: &mut Vec<FrameId>, profile: &Profile) {
+    if !frames.first().is_some_and(|&root| profile.frame(root).is_marker(Frame::TRUNCATED)) {
+        return;
+    }
+    let in_kernel = frames.iter().rev().map(|&id| profile.frame(id)).take_while(|frame| frame.place == Place::Kernel);
+    if in_kernel.clone().flat_map(|frame| &frame.symbols).any(|symbol| symbol.name.ends_with("sys_rt_sigreturn")) {
+        let first_in_kernel = frames.len() - in_kernel.count();
+        frames.drain(1..first_in_kernel);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_walk_that_fails_in_the_return_from_a_signal_keeps_no_user_frame() {
+        let mut profile = Profile::default();
+        let [truncated, caller, trampoline] =
+            [Frame::TRUNCATED, "caller", "trampoline"].map(|name| profile.intern(Frame::marker(name)));
+        let [returns, reads] = ["__arm64_sys_rt_sigreturn", "__arm64_sys_read"]
+            .map(|name| profile.intern(Frame::new(Place::Kernel, vec![Symbol::named(name)])));
+        let trimmed = |mut frames: Vec<_>| {
+            trim_half_restored(&mut frames, &profile);
+            frames
+        };
+        assert_eq!(trimmed(vec![truncated, caller, trampoline, returns]), [truncated, returns]);
+        for kept in [vec![caller, trampoline, returns], vec![truncated, caller, reads]] {
+            assert_eq!(trimmed(kept.clone()), kept);
+        }
+    }
 }
