@@ -31,6 +31,7 @@
 #include <linux/proc_fs.h>
 #include <linux/sched/clock.h>
 #include <linux/seq_file.h>
+#include <linux/version.h>
 #include <asm/irq_regs.h>
 
 #define TICKS 1
@@ -209,6 +210,10 @@ static void deliver(struct perf_event *event, struct pt_regs *regs, struct pt_re
 	if (event->attr.sample_type & PERF_SAMPLE_CALLCHAIN) {
 		data.callchain = ((callchain_function *)callchain)(event, interrupt);
 		data.sample_flags |= PERF_SAMPLE_CALLCHAIN;
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 3, 0)
+		/* A driver that supplies the chain must also count it in the size of the sample's record. */
+		data.dyn_size += (1 + data.callchain->nr) * sizeof(u64);
+#endif
 	}
 	ledger_add(weight, source, event->attr.precise_ip && !user_mode(regs) ? regs->ip : 0);
 	if (((overflow_function *)overflow)(event, &data, regs))
