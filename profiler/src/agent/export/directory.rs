@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -93,6 +92,6 @@ impl Sink for Directory {
             return Err(Failure::Final("one interval is larger than --output-dir-size".into()));
         }
         let failed = |error: anyhow::Error| format!("cannot write to {}: {}", self.path.display(), error.root_cause());
-        self.write(body, interval).map_err(|error| Failure::Passing(failed(error), Duration::ZERO))
+        self.write(body, interval).map_err(|error| Failure::Down(failed(error)))
     }
 }

@@ -37,8 +37,10 @@ pub struct Interval {
 }
 
 pub enum Failure {
-    /// It was not stored. Another attempt may succeed, but not before this long.
-    Passing(String, Duration),
+    /// It did not get there, and nothing else would have. Another attempt may succeed.
+    Down(String),
+    /// The receiver has answered that it does not take it now. Another attempt may succeed, but not before this long.
+    Busy(String, Duration),
     /// The receiver has broken down over it. It may have been stored, so it must not be sent again.
     Unsure(String),
     Final(String),

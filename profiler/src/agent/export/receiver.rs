@@ -60,7 +60,7 @@ impl Receiver {
         let sent = request.header(header::CONTENT_LENGTH, body.len()).send(SendBody::from_reader(&mut unsent));
         let mut response = sent.map_err(|error| match unsent {
             [] => Failure::Unsure(format!("{host} gave no answer: {error}")),
-            _ => Failure::Passing(format!("cannot send to {host}: {error}"), Duration::ZERO),
+            _ => Failure::Down(format!("cannot send to {host}: {error}")),
         })?;
         let answer = response.body_mut().with_config().limit(MOST_READ).read_to_vec().unwrap_or_default();
         if response.status().is_success() {
@@ -74,11 +74,18 @@ impl Receiver {
         let reason = format!("{host} answered {}{}{text}", response.status(), if text.is_empty() { "" } else { ": " });
         let asked = response.headers().get(header::RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?));
         Err(match passes(response.status().as_u16(), &text) {
-            true => Failure::Passing(reason, asked.unwrap_or_default()),
+            true if is_lasting_limit(&text) => Failure::Final(reason),
+            true => Failure::Busy(reason, asked.unwrap_or_default()),
             false if response.status().is_server_error() => Failure::Unsure(reason),
             false => Failure::Final(reason),
         })
     }
+}
+
+/// Whether the `text` of a refusal names a limit that holds for some series and not for others, for hours or for good. Pyroscope
+/// answers those with the same status as its rate limit, and a pause after each would hold up the series that it does take.
+fn is_lasting_limit(text: &str) -> bool {
+    ["active series limit exceeded", "reached for usage group"].iter().any(|limit| text.contains(limit))
 }
 
 /// Whether a successful answer can be that of a receiver. Both protocols answer with a message, nearly always an

@@ -43,6 +43,38 @@ fn a_series_that_is_refused_costs_no_other_and_none_arrives_twice() {
 }
 
 #[test]
+fn a_series_that_is_refused_for_good_holds_up_no_other() {
+    // The first may pass for all that the agent can tell, so it is tried again. The others name limits that last.
+    let refusals = [
+        ("push rate limit (4.0 MiB) exceeded while adding 5.0 MiB", true),
+        ("Maximum active series limit exceeded (5000/5000)", false),
+        ("limit of 1.0 GiB/day reached for usage group batch", false),
+    ];
+    for (text, is_tried_again) in refusals {
+        let top = Cgroup::new("refused");
+        let cgroups = ["refused", "taken"].map(|name| top.child(name));
+        let refused = cgroups[0].path().to_owned();
+        let receiver =
+            Receiver::replying(move |body| match protocols::pyroscope(body)[0].labels["cgroup"] == refused {
+                true => Reply::With(429, "", text.into()),
+                false => Reply::Accept,
+            });
+        let _busy = cgroups.each_ref().map(|cgroup| cgroup.spawn(&mut Command::new(workload("busy"))));
+        let mut agent = Agent::on(&top, &["--interval=1s", &format!("--pyroscope={}", receiver.url())]);
+        wait_until("later intervals arrive", || receiver.accepted() >= 3);
+        agent.stop();
+        let (pushes, [_, sent, _, lost]) = (receiver.take(), account(&agent, "pyroscope"));
+        let (taken, not_taken): (Vec<_>, Vec<_>) = pushes.iter().partition(|push| push.accepted);
+        let distinct = BTreeSet::from_iter(not_taken.iter().map(|push| &push.body));
+        assert_eq!(distinct.len() < not_taken.len(), is_tried_again, "{text}");
+        let samples = |body: &Vec<u8>| protocols::pyroscope(body)[0].samples;
+        let expected: [u64; 2] =
+            [taken.iter().map(|push| samples(&push.body)).sum(), distinct.into_iter().map(samples).sum()];
+        assert_eq!([sent, lost], expected, "{text}");
+    }
+}
+
+#[test]
 fn receivers_that_refuse_hang_and_vanish_lose_only_what_is_counted() {
     check_outage(Duration::ZERO);
 }

@@ -25,9 +25,11 @@ pub struct Push {
     pub accepted: bool,
 }
 
-#[derive(Default)]
+/// Gives the reply to a push with this body.
+type Rule = Box<dyn FnMut(&[u8]) -> Reply + Send>;
+
 struct State {
-    script: VecDeque<Reply>,
+    reply: Rule,
     pushes: Vec<Push>,
 }
 
@@ -40,9 +42,14 @@ pub struct Receiver {
 impl Receiver {
     /// Gives these replies, and then accepts everything.
     pub fn start(script: impl IntoIterator<Item = Reply>) -> Self {
+        let mut script = VecDeque::from_iter(script);
+        Self::replying(move |_| script.pop_front().unwrap_or(Reply::Accept))
+    }
+
+    pub fn replying(reply: impl FnMut(&[u8]) -> Reply + Send + 'static) -> Self {
         let port = free_port();
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).unwrap();
-        let state = Arc::new(Mutex::new(State { script: script.into_iter().collect(), pushes: Vec::new() }));
+        let state = Arc::new(Mutex::new(State { reply: Box::new(reply), pushes: Vec::new() }));
         let receiver = Self { port, listener, state };
         receiver.appear();
         receiver
@@ -97,7 +104,7 @@ fn converse(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut body = vec![0; length.ok_or(io::ErrorKind::InvalidData)?];
     reader.read_exact(&mut body)?;
     let mut state = state.lock().unwrap();
-    let reply = state.script.pop_front().unwrap_or(Reply::Accept);
+    let reply = (state.reply)(&body);
     state.pushes.push(Push { head, body, at: Instant::now(), accepted: matches!(reply, Reply::Accept) });
     drop(state);
     let (status, headers, body) = match reply {

@@ -1,7 +1,10 @@
-//! A bounded queue of intervals, and a thread that delivers their parts in order, with backoff.
+//! A bounded queue of intervals, and a thread that delivers their parts, oldest first and with backoff.
 //!
 //! Every sample that is offered is counted once: as sent, as rejected, or as pushed out of a full queue. So is every interval,
 //! which counts as sent only if all of its parts were.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -23,6 +26,9 @@ const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
 /// it takes to deliver an interval in about `DELIVERY_TIME`.
 const DELIVERY_TIME: Duration = Duration::from_secs(1);
 const MOST_AT_ONCE: u32 = 64;
+/// A receiver may say for ever that it is too busy for one part, such as one that is larger than the burst of its rate limit. So an
+/// interval that it has refused this many times in a row lets the others have their turn.
+const REFUSALS_PER_TURN: u32 = 3;
 
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
@@ -41,18 +47,24 @@ pub struct Totals {
 
 /// What is left of one interval.
 struct Payload {
+    /// Its place among all that were offered. The time would not tell, once the clock has been set back.
+    number: u64,
     interval: Interval,
     parts: VecDeque<Part>,
     has_lost_part: bool,
+    /// How often the receiver has said that it is busy, since it last took one of these parts.
+    refusals: u32,
 }
 
 #[derive(Default)]
 struct Queue {
+    /// Oldest first.
     waiting: VecDeque<Payload>,
     /// The samples that are left of the payload that is being delivered.
     in_flight: Option<u64>,
     /// The samples of each interval that has begun and has not been offered, oldest first.
     expected: VecDeque<u64>,
+    offered: u64,
     totals: Totals,
     closed: bool,
 }
@@ -81,6 +93,15 @@ impl Amount {
     }
 }
 
+impl Attempt {
+    /// Keeps a part for a later attempt. It goes last, in case it is the only one that the receiver will not take.
+    fn postpone(&mut self, part: Part, reason: &str, pause: Duration) {
+        self.pause = self.pause.max(Some(pause));
+        self.complaint = Some(format!("{reason}; trying again"));
+        self.payload.parts.push_back(part);
+    }
+}
+
 impl Payload {
     fn samples(&self) -> u64 {
         sum(self.parts.iter().map(|part| part.samples))
@@ -92,6 +113,17 @@ impl Payload {
 }
 
 impl Queue {
+    /// Takes the oldest of the payloads that have had the fewest turns.
+    fn take_next(&mut self) -> Option<Payload> {
+        let next = (0..self.waiting.len()).min_by_key(|&index| self.waiting[index].refusals / REFUSALS_PER_TURN)?;
+        self.waiting.remove(next)
+    }
+
+    fn put_back(&mut self, payload: Payload) {
+        let place = self.waiting.partition_point(|other| other.number < payload.number);
+        self.waiting.insert(place, payload);
+    }
+
     /// Drops the oldest payloads until the rest fit. The newest always stays.
     fn trim(&mut self, most_bytes: u64) {
         while self.totals.queued_bytes > most_bytes
@@ -144,7 +176,9 @@ impl Export {
                 parts.iter_mut().for_each(|part| part.body.shrink_to_fit());
                 let has_oom_kill = profile.cgroups.values().any(|cgroup| !cgroup.oom_kills.is_empty());
                 let interval = Interval { start_ns: profile.start_ns, has_oom_kill };
-                let payload = Payload { interval, parts: parts.into(), has_lost_part: false };
+                queue.offered += 1;
+                let payload =
+                    Payload { number: queue.offered, interval, parts: parts.into(), has_lost_part: false, refusals: 0 };
                 queue.totals.queued_bytes += payload.bytes();
                 queue.waiting.push_back(payload);
                 queue.trim(self.most_bytes);
@@ -187,7 +221,7 @@ impl Export {
         loop {
             let waited = self.changed.wait_while(lock(&self.queue), |queue| queue.waiting.is_empty());
             let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
-            let Some(payload) = queue.waiting.pop_front() else { continue };
+            let Some(payload) = queue.take_next() else { continue };
             queue.in_flight = Some(payload.samples());
             let is_last_try = queue.closed;
             drop(queue);
@@ -208,7 +242,7 @@ impl Export {
                 queue.totals.queued_bytes -= payload.bytes();
                 queue.totals.rejected.add(payload.samples());
             } else {
-                queue.waiting.push_front(payload);
+                queue.put_back(payload);
                 queue.trim(self.most_bytes);
             }
             self.changed.notify_all();
@@ -253,12 +287,18 @@ impl Export {
         let (mut state, mut queue) = (lock(attempt), lock(&self.queue));
         queue.totals.failures += u64::from(outcome.is_err());
         let complaint = match outcome {
-            Ok(()) => None,
-            Err(Failure::Passing(reason, asked)) => {
-                state.pause = state.pause.max(Some(asked));
-                state.complaint = Some(format!("{reason}; trying again"));
-                // It goes last, in case it is the only one that the receiver will not take.
-                state.payload.parts.push_back(part);
+            Ok(()) => {
+                state.payload.refusals = 0;
+                None
+            }
+            Err(Failure::Down(reason)) => {
+                state.postpone(part, &reason, Duration::ZERO);
+                return false;
+            }
+            Err(Failure::Busy(reason, asked)) => {
+                // Requests that were under way together count as one.
+                state.payload.refusals += u32::from(state.pause.is_none());
+                state.postpone(part, &reason, asked);
                 return false;
             }
             Err(Failure::Unsure(reason)) => {
@@ -272,57 +312,5 @@ impl Export {
         state.payload.has_lost_part |= complaint.is_some();
         state.complaint = complaint.or(state.complaint.take());
         state.pause.is_none()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// Each part is one byte, which is also its number of samples. Its first attempt ends as that byte's place in the script says.
-    struct Scripted {
-        script: Vec<u8>,
-        attempts: Arc<Mutex<Vec<u8>>>,
-    }
-
-    impl Sink for Scripted {
-        fn encode(&self, _: &Profile) -> Result<Vec<Part>> {
-            Ok((1..=self.script.len() as u8).map(|byte| Part { body: vec![byte], samples: byte.into() }).collect())
-        }
-
-        fn deliver(&self, body: &[u8], _: Interval) -> Result<(), Failure> {
-            let mut attempts = lock(&self.attempts);
-            let is_first = !attempts.contains(&body[0]);
-            attempts.push(body[0]);
-            match self.script[usize::from(body[0]) - 1] {
-                1 if is_first => Err(Failure::Passing("busy".into(), Duration::ZERO)),
-                2 => Err(Failure::Unsure("silent".into())),
-                3 => Err(Failure::Final("bad".into())),
-                _ => Ok(()),
-            }
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn only_a_part_that_was_not_stored_is_sent_again(script in prop::collection::vec(0..4u8, 1..20)) {
-            let attempts = Arc::<Mutex<Vec<u8>>>::default();
-            let (sink, queue, changed) = (Scripted { script: script.clone(), attempts: attempts.clone() }, Mutex::default(), Condvar::new());
-            let export = Export { name: "test", sink: Box::new(sink), most_bytes: 100, queue, changed };
-            export.offer(&Profile::default());
-            let mut payload = lock(&export.queue).waiting.pop_front().unwrap();
-            while !payload.parts.is_empty() {
-                payload = export.attempt(payload).payload;
-            }
-            let (totals, attempts) = (export.totals(), lock(&attempts));
-            let of = |ends: [u8; 2]| (1..).zip(&script).filter(|(_, end)| ends.contains(end)).map(|(samples, _)| samples).sum::<u64>();
-            prop_assert_eq!([totals.sent.samples, totals.rejected.samples, totals.queued_bytes], [of([0, 1]), of([2, 3]), 0]);
-            prop_assert_eq!(payload.has_lost_part, of([2, 3]) > 0);
-            prop_assert_eq!(attempts.len(), script.len() + script.iter().filter(|&&end| end == 1).count());
-        }
     }
 }
