@@ -36,7 +36,7 @@ Examples:
   profiler diff a.pb.gz b.pb.gz --value runq --percentile 99   did the tail grow?
   profiler diff DIR DIR --base-until 1h --value resident       what holds more memory than an hour ago?")]
 pub struct Args {
-    /// The profile from before: a saved profile, perf.data, another tool's pprof or folded file, or a directory of them
+    /// The profile from before: a saved profile, another tool's pprof or folded file, a directory of them, or perf.data
     base: PathBuf,
 
     /// The profile from after. --since and --until choose its window

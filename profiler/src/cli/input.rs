@@ -17,7 +17,7 @@ use crate::views::View;
 
 #[derive(clap::Args)]
 pub struct InputArgs {
-    /// Saved profiles, perf.data files, other tools' pprof or folded files, or directories of them; `-` is stdin
+    /// Saved profiles, other tools' pprof or folded files, or directories of them; perf.data files; `-` is stdin
     #[arg(value_name = "FILE", default_value = "profile.pb.gz")]
     files: Vec<PathBuf>,
 

@@ -76,7 +76,8 @@ pub fn pyroscope(body: &[u8]) -> Vec<Series> {
         let types: Vec<_> =
             profile.sample_type.iter().map(|it| format!("{}/{}", text(it.r#type), text(it.unit))).collect();
         let period = profile.period_type.as_ref().unwrap();
-        assert_eq!((types.len(), types[0].ends_with("/count"), raw.id.len()), (2, true, 36));
+        let counted = if types[1] == "delay/nanoseconds" { "contentions/count" } else { "samples/count" };
+        assert_eq!((types.len(), &*types[0], raw.id.len()), (2, counted, 36));
         let mut series = Series {
             labels: pushed.labels.into_iter().map(|label| (label.name, label.value)).collect(),
             kind: types[1].clone(),
