@@ -223,7 +223,7 @@ impl Export {
             let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
             let Some(payload) = queue.take_next() else { continue };
             queue.in_flight = Some(payload.samples());
-            let is_last_try = queue.closed;
+            let (is_last_try, was_refused) = (queue.closed, payload.refusals > 0);
             drop(queue);
 
             let Attempt { payload, has_sent_part, complaint, pause } = self.attempt(payload);
@@ -232,6 +232,11 @@ impl Export {
             if gist != last_gist {
                 say(&format!("note: {}: {}", self.name, complaint.as_deref().unwrap_or("delivering again")));
                 last_gist = gist;
+            }
+
+            // That it has long refused an older interval says nothing of this one.
+            if has_sent_part || pause.is_none() || payload.refusals > 0 && !was_refused {
+                backoff = FIRST_WAIT;
             }
 
             let mut queue = lock(&self.queue);
@@ -246,9 +251,6 @@ impl Export {
                 queue.trim(self.most_bytes);
             }
             self.changed.notify_all();
-            if has_sent_part || pause.is_none() {
-                backoff = FIRST_WAIT;
-            }
             if let Some(asked) = pause {
                 // Jitter keeps a fleet from coming back all at once.
                 let wait = backoff.mul_f64(0.5 + f64::from(random_id()[0]) / 512.0).max(LONGEST_ASKED_WAIT.min(asked));
@@ -295,6 +297,8 @@ impl Export {
                 state.postpone(part, &reason, Duration::ZERO);
                 return false;
             }
+            // There will be no later attempt, and the receiver may yet take the parts after this one.
+            Err(Failure::Busy(reason, _)) if queue.closed => Some(format!("{reason}; what it refuses now is lost")),
             Err(Failure::Busy(reason, asked)) => {
                 // Requests that were under way together count as one.
                 state.payload.refusals += u32::from(state.pause.is_none());
