@@ -16,7 +16,7 @@ fn variants(java: &Runtime, flags: &[&[&'static str]]) -> Vec<Runtime> {
 }
 
 /// Whether a frame is missing, or is there and should not be, among those that lead to the scene's work.
-fn has_true_callers(java: &Runtime, stack: &Stack) -> bool {
+pub fn has_true_callers(java: &Runtime, stack: &Stack) -> bool {
     let frames = stack.managed();
     let Some(work) = frames.iter().position(|&frame| frame == java.name("bustle")) else { return true };
     let callers = [java.name("busy"), java.name("repeat"), "com.shop.Scenes$$Lambda.run".into()];

@@ -35,7 +35,13 @@ impl Shape {
     pub const RETURNING: Self = Self(Self::TRIED + 2);
     /// An x86 stub that passes an exception on has popped its return address too.
     pub const POPPED_RETURN: Self = Self(Self::TRIED + 3);
+    /// The frame pointer points at the frame, and [`COOKIE`] lies between it and the return address.
+    pub const LINKED_BELOW_COOKIE: Self = Self(Self::TRIED + 4);
 }
+
+/// On x86, the stub of a method's entry barrier pushes this word before it links its frame. That frame has a slot which is never
+/// written, so a search for the return address could find one from an earlier call there.
+pub const COOKIE: u64 = u64::MAX;
 
 /// The registers that some shapes need, besides those that every walk tracks. They are 0 unless the frame is the innermost.
 #[repr(C)]
@@ -77,8 +83,9 @@ pub fn caller(
         Shape::ENTERED => (on_top, 0, at.sp.wrapping_add(if is_x86 { 8 } else { 0 })),
         Shape::POPPED_RETURN => (at.sp.wrapping_sub(8), 0, at.sp),
         Shape::PUSHED_FP => ending_at(at.sp.wrapping_add(16)),
-        Shape::LINKED if at.fp < at.sp => return None,
+        Shape::LINKED | Shape::LINKED_BELOW_COOKIE if at.fp < at.sp => return None,
         Shape::LINKED => ending_at(at.fp.wrapping_add(16)),
+        Shape::LINKED_BELOW_COOKIE => (at.fp.wrapping_add(16), at.fp, at.fp.wrapping_add(24)),
         Shape::ENTERING_INTERPRETER => (on_top, 0, spare.sender_sp),
         Shape::ADDING_LOCALS => (0, 0, spare.sender_sp),
         Shape::LEFT_INTERPRETER => (on_top, 0, spare.restored_sp),
@@ -290,6 +297,16 @@ mod tests {
             shapes(Arch::X86_64, &end, 0),
             [Shape::WHOLE, Shape::PUSHED_FP, Shape::ENTERED, Shape::POPPED_RETURN]
         );
+    }
+
+    #[test]
+    fn the_caller_of_an_entry_barrier_is_past_its_cookie() {
+        let (stale_return, saved_fp, true_return) = (0x7000, 0x90, 0x8000);
+        let stack = [stale_return, saved_fp, COOKIE, true_return];
+        let at = Registers { pc: 1, sp: 0x40, fp: 0x48, lr: 0, origin: origin::TABLE };
+        let read = |address: u64| stack.get((address - at.sp) as usize / 8).copied();
+        let found = caller(Arch::X86_64, Shape::LINKED_BELOW_COOKIE, &at, 0, &Spare::default(), read).unwrap();
+        assert_eq!((found.pc, found.fp, found.sp), (true_return, saved_fp, 0x60));
     }
 
     #[test]

@@ -19,6 +19,9 @@ use crate::walk::{GO_ON, publish};
 const MAYBE_CALL_STUB: [u64; 2] = [256, 128];
 const SURELY_CALL_STUB: [u64; 2] = [64, 32];
 
+/// The frame pointer's register may hold anything. Further than this above the stack pointer, it does not point at a stub's frame.
+const LARGEST_STUB_FRAME: u64 = 1 << 16;
+
 /// What [`take_java_method`] gives if the blob is no method.
 const STUB: u64 = u64::MAX;
 
@@ -177,8 +180,11 @@ fn take_stub(scratch: &mut Scratch, window: &mut Window, workspace: &mut Workspa
     let frame_bytes = workspace.states.java.blob.frame_bytes(&workspace.states.java.layout);
     let shape = guess::shape_of_stub(workspace, &at);
     // A stub that gives no size has either linked a frame, or has none.
-    let has_saved_return = ARCH == Arch::Arm64 && at.fp >= at.sp && window.read(at.fp + 8) == Some(at.lr);
+    let above_fp = if at.fp.wrapping_sub(at.sp) < LARGEST_STUB_FRAME { window.read(at.fp + 8) } else { None };
+    let has_saved_return = ARCH == Arch::Arm64 && above_fp == Some(at.lr);
+    let has_cookie = ARCH == Arch::X86_64 && above_fp == Some(shape::COOKIE);
     let (shape, expected) = match shape {
+        Shape::WHOLE if frame_bytes == 0 && has_cookie => (Shape::LINKED_BELOW_COOKIE, expected::CALL),
         Shape::WHOLE if frame_bytes != 0 && !is_interrupted => (shape, expected::ANYTHING),
         Shape::WHOLE if frame_bytes == 0 && (has_saved_return || !is_interrupted) => (Shape::LINKED, expected::CALL),
         shape => (shape, expected::CALL),

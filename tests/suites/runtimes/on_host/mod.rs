@@ -1,5 +1,6 @@
 //! The tests that need more programs than a guest has.
 
+mod barriers;
 mod builds;
 mod late_tables;
 mod lifetimes;
