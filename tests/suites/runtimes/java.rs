@@ -5,6 +5,13 @@ use profiler_tests::{Run, Stack, in_guest};
 
 use crate::alike::assert_plays;
 
+/// The builds of this version of Java and of later ones. It must have two digits, since versions are compared as text.
+pub fn each_since(version: u32) -> impl Iterator<Item = Runtime> {
+    each("java").filter(move |java| {
+        Run::ok(std::process::Command::new(&java.program).arg("--version")).stdout >= format!("openjdk {version}")
+    })
+}
+
 /// The flags that this build accepts. A guest has time only for the first.
 fn variants(java: &Runtime, flags: &[&[&'static str]]) -> Vec<Runtime> {
     let accepts = |flags: &&&[&str]| {
@@ -58,11 +65,8 @@ fn a_deoptimised_frame_keeps_its_methods() {
 
 #[test]
 fn a_virtual_thread_has_its_frames_in_the_heap_and_its_carriers() {
-    let has_them = |java: &Runtime| {
-        Run::ok(std::process::Command::new(&java.program).arg("--version")).stdout.as_str() >= "openjdk 21"
-    };
     let flags: [&[&str]; 4] = [&[], &["-Xint"], &["-XX:+UseZGC"], &["-XX:+UseZGC", "-XX:+ZGenerational"]];
-    let builds: Vec<_> = each("java").filter(has_them).flat_map(|java| variants(&java, &flags)).collect();
+    let builds: Vec<_> = each_since(21).flat_map(|java| variants(&java, &flags)).collect();
     assert!(in_guest() || !builds.is_empty());
     for java in builds {
         eprintln!("{java:?}");
