@@ -2,11 +2,13 @@
 // exits WAY: calls the function of that name, which ends in some way other than a plain return. It prints how many of
 // the calls reached an exit, how many did not, and a sum that depends on every one of them.
 #include <csetjmp>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <stdexcept>
 #include <thread>
 #include <ucontext.h>
+#include <unistd.h>
 #include <vector>
 
 #define TIMED extern "C" __attribute__((noipa))
@@ -163,7 +165,12 @@ int main(int argc, char **argv)
 	if (std::strcmp(argv[1], "yields") == 0) {
 		switch_coroutines(argc > 2 ? std::atoi(argv[2]) : 100);
 	} else if (std::strcmp(argv[1], "recurses") == 0) {
+		// With a second argument its parent, the profiler, gets no CPU time meanwhile.
+		if (argc > 2)
+			kill(getppid(), SIGSTOP);
 		recurses(1000);
+		if (argc > 2)
+			kill(getppid(), SIGCONT);
 		finished = 1000;
 	} else {
 		for (int n = 0; n < 84; n++)

@@ -2,7 +2,7 @@
 //!
 //! A stack with a runtime in it is deep, and most often new only near its leaf. So it is sent in *segments*, counted from
 //! the root. Each is a stack of its own that ends in a [`Frame::part`] for the segment before it, and only those that
-//! userspace lacks are sent.
+//! userspace lacks are sent. The same goes for a very deep native stack, which is most often a recursion.
 
 use profiler_common::frame::{DEEP_STACK_PARTS, Frame, USER_FRAMES};
 use profiler_common::hash;
@@ -19,6 +19,8 @@ use crate::tables::ring;
 pub const UNSENT: u64 = 1;
 
 pub const SEGMENT_FRAMES: usize = 8;
+/// A native stack of more frames is sent in segments. Sent whole, the levels of one recursion can fill the ring.
+const DEEP_NATIVE_FRAMES: u64 = 256;
 
 #[inline(always)]
 fn bucket(id: u64) -> Option<&'static mut Bucket> {
@@ -58,7 +60,9 @@ pub fn publish(scratch: &mut Scratch, bytes: u64) -> u64 {
 pub extern "C" fn publish_frames(scratch: *mut Scratch) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(scratch) = (unsafe { scratch.as_mut() }) else { return UNSENT };
-    if scratch.turns.has_met_runtime() && !is_known(id_of(scratch)) {
+    // Userspace needs the frames of an unfinished walk in one record.
+    let is_deep = scratch.depth > DEEP_NATIVE_FRAMES && scratch.unfinished.depth != scratch.depth;
+    if (scratch.turns.has_met_runtime() || is_deep) && !is_known(id_of(scratch)) {
         let segments = (sys::load(&scratch.depth) as u32).saturating_sub(2) / SEGMENT_FRAMES as u32;
         scratch.last_segment = 0;
         Segments(scratch).repeat(segments);

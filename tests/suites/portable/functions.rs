@@ -1,8 +1,9 @@
 //! `latency fn:` on functions that end in every way.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
-use profiler_tests::{Profile, Run, profiler, workload};
+use profiler_tests::{Profile, Run, Stack, profiler, workload};
 
 /// The finished and the unfinished calls in all cgroups.
 pub fn calls(profile: &Profile, source: &str) -> [u64; 2] {
@@ -44,13 +45,25 @@ fn a_call_stays_open_while_other_coroutines_run() {
     check_way("yields");
 }
 
+#[track_caller]
+fn assert_has_every_level(profile: &Profile) {
+    let levels = |stack: Stack| stack.frames.iter().filter(|&&frame| frame == "recurses").count();
+    let found = BTreeSet::from_iter(profile.stacks().filter(|stack| stack.has("main")).map(levels));
+    let missing = Vec::from_iter((1..=1000).filter(|depth| !found.contains(depth)));
+    assert!(missing.is_empty(), "{} levels are missing, from {}: {}", missing.len(), missing[0], profile.json["samples"]);
+}
+
 #[test]
 fn every_level_of_a_deep_recursion_is_timed_and_has_its_callers() {
-    let profile = check_way("recurses");
-    let is_whole = |depth| {
-        profile.stacks().any(|it| it.has("main") && it.frames.iter().filter(|&&it| it == "recurses").count() == depth)
-    };
-    assert!(is_whole(1) && is_whole(128) && is_whole(1000));
+    assert_has_every_level(&check_way("recurses"));
+}
+
+#[test]
+fn a_deep_recursion_fits_the_ring_while_the_profiler_stands_still() {
+    let (program, folder) = (workload("exits"), tempfile::tempdir().unwrap());
+    let (source, file) = (format!("fn:{program}:recurses"), folder.path().join("calls.json"));
+    Run::exits(profiler().args(["latency", &source, "-g", "-o"]).arg(&file).args([&program, "recurses", "alone"]), 7);
+    assert_has_every_level(&Profile::read(file));
 }
 
 #[test]
