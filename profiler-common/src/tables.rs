@@ -173,6 +173,8 @@ pub struct Control {
     pub sweep_ns: u64,
     /// 1 if waits were too many for each to get its stack.
     pub waits_sampled: u64,
+    /// What [`crate::threads::Thread::is_paused`] is for a new thread, and becomes for the others at the next sweep.
+    pub waits_paused: u64,
     /// Of the copies for unfinished walks that userspace has not yet let go of.
     pub unfinished_bytes: u64,
     /// The ids of the file last asked about, and of its inode.

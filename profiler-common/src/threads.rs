@@ -54,6 +54,8 @@ pub struct Sleep {
 #[derive(Clone, Copy, Default)]
 #[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
 pub struct Thread {
+    /// 1 while `runq`, `offcpu` and wall time leave it alone. What they have kept about it is then void.
+    pub is_paused: u64,
     /// The thread's count of context switches when the three fields below were written. They are void once it moves on.
     pub switches: u64,
     pub runnable: OpenSpan,
@@ -81,6 +83,8 @@ pub mod sweep {
     pub const CUT: u64 = 2;
     /// The capture ends, so all waits are counted.
     pub const LAST: u64 = 3;
+    /// The same, because the threads are about to be [paused](super::Thread::is_paused).
+    pub const PAUSE: u64 = 4;
 }
 
 /// Values of [`Part::kind`].

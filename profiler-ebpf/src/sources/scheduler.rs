@@ -19,7 +19,7 @@ use crate::kernel::task::{Place, Task};
 use crate::settings::{Setting, config};
 use crate::tables::maps::{self, Map};
 use crate::tables::sums::{self, Series};
-use crate::tables::threads::{THREADS, found_stack, thread};
+use crate::tables::threads::{THREADS, found_stack, unpaused};
 use crate::walk::stack::{self, Start};
 
 /// The numbers of the two sources.
@@ -92,7 +92,7 @@ fn leave(context: *mut c_void, task: Task, now: u64) -> u64 {
     if !wanted || !maps::is_running() {
         return 0;
     }
-    let Some(thread) = thread(task) else { return 0 };
+    let Some(thread) = unpaused(task) else { return 0 };
     thread.switches = task.switches();
     let (opened, other) = if runnable {
         (&mut thread.runnable, &mut thread.blocked)
@@ -130,7 +130,7 @@ fn wake(context: BtfTracePointContext) -> i32 {
         if !place.in_target() || !maps::is_running() {
             return None;
         }
-        let (thread, now) = (thread(task)?, sys::now());
+        let (thread, now) = (unpaused(task)?, sys::now());
         renew(task, thread);
         // It was preempted on its way to sleep, and has been waiting since.
         if spans::is_open(&thread.runnable) {
@@ -164,7 +164,7 @@ fn arrive(task: Task, place: Place, holder: Place, now: u64) -> u64 {
     if !times_runq() {
         return 0;
     }
-    let Some(thread) = THREADS.at(task.0.address()) else { return 0 };
+    let Some(thread) = THREADS.at(task.0.address()).filter(|thread| thread.is_paused == 0) else { return 0 };
     let Some(span) = spans::end(&mut thread.runnable, now) else { return 0 };
     if thread.switches != task.switches() || maps::running_half().is_none() {
         return 0;
@@ -197,6 +197,15 @@ fn close(task: Task, thread: &Thread, mut key: RowKey, span: Ended, idle_ns: u64
             (key.user, key.kernel) = (stack.user, stack.kernel);
         }
         sums::add_span(&mut key, half, span.rest_ns);
+    }
+}
+
+/// Voids what is left from before a pause.
+#[inline(always)]
+pub fn resume(thread: &mut Thread) {
+    thread.switches = u64::MAX;
+    for span in [&mut thread.runnable, &mut thread.blocked] {
+        sys::store(&mut span.counted_ns, 0);
     }
 }
 

@@ -52,8 +52,8 @@ impl Visit {
         if self.report.state == state::RUNNING || self.report.key.kind == kind::STACK {
             return self.report.state != state::RUNNING;
         }
-        self.report.wants_walk |= u64::from(age_ns >= YOUNG_NS || self.mode == sweep::LAST);
-        self.mode == sweep::LAST || self.mode == sweep::CUT && age_ns >= OLD_NS
+        self.report.wants_walk |= u64::from(age_ns >= YOUNG_NS || self.mode >= sweep::LAST);
+        self.mode >= sweep::LAST || self.mode == sweep::CUT && age_ns >= OLD_NS
     }
 
     /// Reports `span` if it is open, for a set of `sources` that all have the threshold of `source`. `kernel` is that half of its stack.
@@ -115,16 +115,29 @@ fn visit(task: Task) -> Option<&'static Report> {
     }
     let (thread, visit) = (threads::thread(task)?, VISIT.at(0)?);
     (visit.now, visit.mode) = (control.sweep_ns, control.sweep);
+    let is_paused = sys::load(&control.waits_paused);
+    if thread.is_paused != is_paused {
+        // Sweeps take the threads in the same order, so each then goes unpaused for as long as the others.
+        visit.now = sys::now();
+        if is_paused == 0 {
+            scheduler::resume(thread);
+            wall::resume(thread);
+            sys::store(&mut thread.is_paused, 0);
+        }
+    }
     visit.report.key = sums::key(0, place.cgroup());
     describe(task, &mut visit.report);
     if config!(span_stacks) != 0 {
         find_stack(task, thread, visit);
     }
     if visit.mode != sweep::LIST {
-        scheduler::discover(task, thread, visit);
+        if thread.is_paused == 0 {
+            scheduler::discover(task, thread, visit);
+        }
         syscall::discover(task, thread, visit);
         lock::discover(task, thread, visit);
         count_open_spans(thread, visit);
+        sys::store(&mut thread.is_paused, is_paused);
     }
     (visit.mode == sweep::LIST || visit.report.part_count | visit.report.wants_walk != 0).then_some(&visit.report)
 }
@@ -178,10 +191,12 @@ fn find_stack(task: Task, thread: &mut Thread, visit: &mut Visit) {
 extern "C" fn count_open_spans(thread: *mut Thread, visit: *mut Visit) -> u64 {
     // SAFETY: each is a map value or null.
     let (Some(thread), Some(visit)) = (unsafe { (thread.as_mut(), visit.as_mut()) }) else { return 0 };
-    scheduler::count_open(thread, visit);
     syscall::count_open(thread, visit);
     lock::count_open(thread, visit);
-    wall::count_open(thread, visit);
+    if thread.is_paused == 0 {
+        scheduler::count_open(thread, visit);
+        wall::count_open(thread, visit);
+    }
     0
 }
 

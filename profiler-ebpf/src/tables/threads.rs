@@ -29,6 +29,12 @@ pub fn thread(task: Task) -> Option<&'static mut Thread> {
     THREADS.at(task.0.address()).or_else(|| unsafe { new_thread(task.0.address()).as_mut() })
 }
 
+/// The same, unless the thread [is paused](Thread::is_paused).
+#[inline(always)]
+pub fn unpaused(task: Task) -> Option<&'static mut Thread> {
+    thread(task).filter(|thread| thread.is_paused == 0)
+}
+
 #[inline(never)]
 fn new_thread(address: u64) -> *mut Thread {
     static BLANK: Thread = {
@@ -39,6 +45,7 @@ fn new_thread(address: u64) -> *mut Thread {
     };
     THREADS.put(address, &BLANK, false);
     if let Some(thread) = THREADS.at(address) {
+        thread.is_paused = maps::control().map_or(0, |control| sys::load(&control.waits_paused));
         return thread;
     }
     lose_span();

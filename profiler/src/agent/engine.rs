@@ -2,19 +2,19 @@
 //! profile begins or ends. Every consumer gets whole pieces, so none sees a gap or an overlap.
 //! The pieces go on to [`super::profiles`] without names.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use tokio::sync::{mpsc, oneshot};
 
-use super::budget::{self, Budget};
+use super::budget::Budget;
+use super::costs::Costs;
 use super::export::Export;
 use super::metrics::Status;
 use super::profiles::{Client, Cut, Profiles};
 use super::recent::Snapshot;
-use super::{Settings, Told, event_loop, lock, say, spawn, usage};
+use super::{Settings, Told, event_loop, lock, say, spawn};
 use crate::capture::{Capture, Plan};
 use crate::naming::{Namer, Piece, queue};
 use crate::profile::Profile;
@@ -31,6 +31,8 @@ const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
 const RETRY_CUT: Duration = Duration::from_millis(100);
 /// The least time between two intervals that OOM kills end. A kill of a whole cgroup has many victims, and a crash loop has no end.
 const BETWEEN_OOM_KILLS: Duration = Duration::from_secs(1);
+/// Where waits are timed only in windows, an interval has at least so many of those, or one in each second.
+const LEAST_WINDOWS: u32 = 4;
 
 pub enum Request {
     /// Bring the [`Status`] up to date.
@@ -43,12 +45,6 @@ pub enum Request {
     Stop,
 }
 
-/// The running totals that the budget goes by, at one moment.
-struct Costs {
-    at: Instant,
-    spent: BTreeMap<&'static str, Duration>,
-}
-
 struct Engine {
     settings: Settings,
     capture: Capture,
@@ -58,7 +54,6 @@ struct Engine {
     target_ids: Vec<Option<u64>>,
     status: Arc<Mutex<Status>>,
     exports: Vec<Arc<Export>>,
-    interval_samples: u64,
     /// When the profiles that clients have asked for end. One whose client has left is gone, and causes no cut.
     client_ends: Vec<Weak<Instant>>,
     budget: Budget,
@@ -84,8 +79,8 @@ pub fn run(
         let profiles = Profiles::new(namer, limits, status.clone(), told.clone(), exports.clone());
         let naming = spawn("naming", move || profiles.run(queued))?;
         let mut engine = Engine {
-            costs: Costs::now(&capture),
-            budget: Budget::new(settings.max_overhead),
+            costs: Costs::begin(&capture),
+            budget: Budget::new(settings.max_overhead, settings.max_memory),
             settings,
             capture,
             pieces,
@@ -93,7 +88,6 @@ pub fn run(
             target_ids,
             status,
             exports,
-            interval_samples: 0,
             client_ends: Vec::new(),
             told,
         };
@@ -121,15 +115,6 @@ fn target_cgroups(plan: &Plan) -> &[String] {
 
 fn ids(hierarchy: &Hierarchy, plan: &Plan) -> Vec<Option<u64>> {
     target_cgroups(plan).iter().map(|name| hierarchy.find(name).ok().map(|cgroup| cgroup.id)).collect()
-}
-
-impl Costs {
-    fn now(capture: &Capture) -> Self {
-        let health = capture.health();
-        let programs = health.program_ns.iter().map(|&(name, ns)| (name, Duration::from_nanos(ns)));
-        let spent = programs.chain([(budget::USERSPACE, usage::budgeted_cpu())]).collect();
-        Self { at: Instant::now(), spent }
-    }
 }
 
 impl Engine {
@@ -211,8 +196,7 @@ impl Engine {
         let piece = self.capture.take_interval();
         self.exports.iter().for_each(|export| export.expect_samples(piece.samples()));
         let figures = piece.figures();
-        let of_events = figures.columns.iter().filter(|column| figures.event(&column.key).is_some());
-        self.interval_samples += of_events.map(|column| column.samples).max().unwrap_or(0);
+        self.costs.add(&piece);
         let mut status = lock(&self.status);
         status.close(&piece, |path| self.hierarchy.find(path).is_ok());
         status.show_health(self.capture.health(), self.budget);
@@ -230,17 +214,12 @@ impl Engine {
             };
             say(&format!("note: process {} in {} was killed for memory; {fate}", kill.pid, figures.cgroup_name(path)));
         }
-        self.pieces.send(piece.into(), Cut { notes: self.budget.notes().collect(), ..cut })
+        self.pieces.send(piece.into(), Cut { notes: self.budget.notes().collect(), is_over_memory: self.budget.is_over_memory, ..cut })
     }
 
     fn keep_budget(&mut self) -> Result<()> {
-        let before = std::mem::replace(&mut self.costs, Costs::now(&self.capture));
-        let seconds = (self.costs.at - before.at).as_secs_f64();
-        let available = seconds * cpus::online(self.settings.plan.cpus.as_deref())?.len().max(1) as f64;
-        let shares = (self.costs.spent.iter().zip(before.spent.values()))
-            .map(|((&name, now), &before)| (name, now.saturating_sub(before).as_secs_f64() / available));
-        let samples = std::mem::take(&mut self.interval_samples) as f64;
-        let next = self.budget.after(&shares.collect::<Vec<_>>(), samples / seconds);
+        let cpus = cpus::online(self.settings.plan.cpus.as_deref())?.len();
+        let next = self.budget.after(&self.costs.close(&self.capture, cpus));
         let last = std::mem::replace(&mut self.budget, next);
         if next.divisor != last.divisor {
             self.capture.slow_down(next.divisor)?;
@@ -248,10 +227,20 @@ impl Engine {
                 say("note: sampling at the full rate again");
             }
         }
+        if next.wait_divisor != last.wait_divisor {
+            self.thin_waits()?;
+            if next.wait_divisor == 1 {
+                say("note: timing every wait again");
+            }
+        }
         for note in next.notes().filter(|note| last.notes().all(|old| old != *note)) {
             say(&format!("note: the overhead was {:.2}%; {note}", next.spent * 100.0));
         }
         Ok(())
+    }
+
+    fn thin_waits(&mut self) -> Result<()> {
+        self.capture.thin_waits(self.budget.wait_divisor, self.settings.interval / LEAST_WINDOWS)
     }
 
     /// Starts anew when a cgroup of the target has been made again, as a restart of a service does. Events and filters
@@ -269,8 +258,9 @@ impl Engine {
                 self.cut(Cut::default())?;
                 fresh.slow_down(self.budget.divisor)?;
                 lock(&self.status).retire_programs();
-                (self.costs, self.target_ids) = (Costs::now(&fresh), now);
+                (self.costs, self.target_ids) = (Costs::begin(&fresh), now);
                 self.capture = fresh;
+                self.thin_waits()?;
                 say("note: a cgroup of the target was made again, and is captured from now on");
             }
             Err(error) => {

@@ -11,6 +11,7 @@
 //! The capture thread never waits for names, for a client or for a receiver.
 
 mod budget;
+mod costs;
 mod engine;
 pub mod export;
 mod metrics;
@@ -57,6 +58,8 @@ pub struct Settings {
     pub output_dir: Option<PathBuf>,
     /// A share of the watched CPUs' time.
     pub max_overhead: f64,
+    /// The resident memory of its processes, in bytes.
+    pub max_memory: u64,
     pub max_series: usize,
     pub series_grace: Duration,
 }

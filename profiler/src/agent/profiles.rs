@@ -27,6 +27,8 @@ pub struct Cut {
     pub page: Option<oneshot::Sender<Snapshot>>,
     /// What the overhead budget has to say about the piece.
     pub notes: Vec<String>,
+    /// Nothing is to be kept that the agent can do without.
+    pub is_over_memory: bool,
 }
 
 /// A client that waits for its profile.
@@ -112,6 +114,9 @@ impl Profiles {
     /// Works until the capture has ended. Clients that still wait then get what there is.
     pub fn run(mut self, pieces: Receiver<Piece, Cut>) {
         for Item { load: piece, tag: cut, size, queued } in pieces {
+            if cut.is_over_memory && cut.ends_interval {
+                self.recent = Recent::default();
+            }
             self.recent.make_room(&piece, size.stacks, &self.limits);
             let piece = self.add(piece, queued, cut.notes);
             self.recent.push(piece, self.interval_start.clone(), size.stacks);
@@ -131,6 +136,9 @@ impl Profiles {
                 if let Some(interval) = std::mem::take(&mut self.interval).finish() {
                     let _ = start.set(interval.start_ns);
                     self.exports.iter().for_each(|export| export.offer(&interval));
+                }
+                if cut.is_over_memory {
+                    self.namer.forget_names();
                 }
                 crate::heap::trim();
             }

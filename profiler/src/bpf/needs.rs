@@ -10,11 +10,13 @@ pub struct Program {
     pub(super) tracepoint: Option<&'static str>,
     /// It gets the tracepoint's arguments as plain numbers, and not with their types.
     pub(super) is_raw: bool,
+    /// It is taken off its tracepoint while waits are paused.
+    pub(super) pauses: bool,
 }
 
 impl Program {
     pub(super) const fn unattached(name: &'static str) -> Self {
-        Self { name, tracepoint: None, is_raw: false }
+        Self { name, tracepoint: None, is_raw: false, pauses: false }
     }
 }
 
@@ -34,13 +36,19 @@ impl Needs {
 
     /// A program on a BTF tracepoint. Programs on one tracepoint run in the order in which they were asked for.
     pub fn tracepoint(&mut self, tracepoint: &'static str, program: &'static str) -> &mut Self {
-        self.programs.push(Program { name: program, tracepoint: Some(tracepoint), is_raw: false });
+        self.programs.push(Program { tracepoint: Some(tracepoint), ..Program::unattached(program) });
+        self
+    }
+
+    /// The same for a program that is detached while waits are paused.
+    pub fn pausing_tracepoint(&mut self, tracepoint: &'static str, program: &'static str) -> &mut Self {
+        self.programs.push(Program { tracepoint: Some(tracepoint), pauses: true, ..Program::unattached(program) });
         self
     }
 
     /// The same for a raw tracepoint program, which can do arithmetic on the pointers among its arguments.
     pub fn raw_tracepoint(&mut self, tracepoint: &'static str, program: &'static str) -> &mut Self {
-        self.programs.push(Program { name: program, tracepoint: Some(tracepoint), is_raw: true });
+        self.programs.push(Program { tracepoint: Some(tracepoint), is_raw: true, ..Program::unattached(program) });
         self
     }
 

@@ -18,8 +18,8 @@ pub struct Object {
     /// The programs' instructions, which are large, until [`Self::done_loading`].
     code: Option<Linked>,
     programs: HashMap<&'static str, Arc<Loaded>>,
-    /// The programs stay on their tracepoints while these are open.
-    links: Vec<OwnedFd>,
+    /// By program. Each stays on its tracepoint while its link is open.
+    links: HashMap<&'static str, OwnedFd>,
     to_successors: Option<Sender<Vec<Arc<Loaded>>>>,
     /// As of the last [`Self::has_skipped_syscalls`].
     skipped_syscalls: u64,
@@ -36,7 +36,7 @@ impl Object {
             loader: Arc::new(loader),
             code: Some(code),
             programs: HashMap::new(),
-            links: Vec::new(),
+            links: HashMap::new(),
             to_successors: None,
             skipped_syscalls: 0,
         }
@@ -62,11 +62,23 @@ impl Object {
             threads.into_iter().map(|thread| thread.join().expect("loading panicked")).collect::<Result<Vec<_>>>()
         })?;
         for loaded in all {
-            if let Some(tracepoint) = loaded.program.tracepoint {
-                let link = sys::attach(loaded.fd.as_fd(), loaded.program.is_raw.then_some(tracepoint));
-                self.links.push(link.with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?);
-            }
+            self.links.extend(attach(&loaded)?);
             self.programs.insert(loaded.program.name, Arc::new(loaded));
+        }
+        Ok(())
+    }
+
+    /// Takes the programs that [pause](Needs::pausing_tracepoint) off their tracepoints, so that no task pays for them.
+    pub fn pause(&mut self) {
+        self.links.retain(|name, _| !self.programs[name].program.pauses);
+    }
+
+    /// Undoes [`Self::pause`].
+    pub fn resume(&mut self) -> Result<()> {
+        for loaded in self.programs.values() {
+            if !self.links.contains_key(loaded.program.name) {
+                self.links.extend(attach(loaded)?);
+            }
         }
         Ok(())
     }
@@ -95,4 +107,11 @@ impl Object {
             let _ = sender.send(self.programs.values().cloned().collect());
         }
     }
+}
+
+/// Gives the program's name and its link, if it names a tracepoint.
+fn attach(Loaded { program, fd, .. }: &Loaded) -> Result<Option<(&'static str, OwnedFd)>> {
+    let Some(tracepoint) = program.tracepoint else { return Ok(None) };
+    let link = sys::attach(fd.as_fd(), program.is_raw.then_some(tracepoint));
+    Ok(Some((program.name, link.with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?)))
 }

@@ -10,6 +10,7 @@ use profiler_common::threads::sweep as mode;
 
 use super::interval::Drain;
 use super::meter::{self, CounterDelta};
+use super::pauses::Pauses;
 use super::sweep::{self, Swept};
 use super::{Capture, EARLIEST_DRAIN};
 use crate::bpf::{Drained, word};
@@ -25,11 +26,12 @@ const MOST_NOTES: usize = 64;
 impl Capture {
     /// Drains, after a sweep over the threads if a mode for that is given.
     pub(super) fn collect(&mut self, sweep: Option<u64>) -> Result<()> {
-        self.follow_memory(sweep >= Some(mode::CUT))?;
+        let (cuts, pauses) = (matches!(sweep, Some(mode::CUT | mode::LAST)), sweep == Some(mode::PAUSE));
+        self.follow_memory(cuts)?;
         let (last, sweep) = (sweep == Some(mode::LAST), sweep.filter(|_| self.kernel.wants("sweep")));
         // An agent has only seconds to deliver its last interval.
         let is_patient = last && !self.plan.on_demand;
-        if sweep >= Some(mode::CUT) && self.sleepers.is_some() {
+        if cuts && sweep.is_some() && self.sleepers.is_some() {
             // What this interval is to have of the open waits needs their stacks first. The last cannot wait for tables any more.
             let were_put_off = last && self.awaited.at_start.take().is_some();
             self.count_open_waits(if were_put_off && is_patient { sweep::PATIENTLY } else { sweep::BRIEFLY })?;
@@ -62,10 +64,12 @@ impl Capture {
         }
         if let Some(swept) = &mut swept {
             self.clock.threads_swept = now;
-            self.await_stacks(swept, if is_patient { sweep::PATIENTLY } else { Duration::ZERO });
+            let usually = if pauses { sweep::BRIEFLY } else { Duration::ZERO };
+            self.await_stacks(swept, if is_patient { sweep::PATIENTLY } else { usually });
         }
         let wants_drain = self.receive_all_of(&drained);
-        self.enter(&drained, &deltas, swept.as_ref(), now);
+        let wait_scale = self.pauses.as_mut().map_or(1, |it| it.take_scale(now, pauses));
+        self.enter(&drained, &deltas, swept.as_ref(), wait_scale, now);
         self.note_losses(last);
 
         self.clock.drains_since_sweep += 1;
@@ -138,11 +142,12 @@ impl Capture {
             catalog: &mut self.catalog,
             patterns,
             scales,
+            wait_scale: self.pauses.as_ref().map_or(1, Pauses::usual_scale),
             slices,
         }
     }
 
-    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta], swept: Option<&Swept>, now: Instant) {
+    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta], swept: Option<&Swept>, wait_scale: u64, now: Instant) {
         let counters = &self.meter.counters.counters;
         let mut scales = Vec::new();
         for ((counter, delta), unscaled) in counters.iter().zip(deltas).zip(&mut self.unscaled_enabled_ns) {
@@ -156,7 +161,7 @@ impl Capture {
             });
         }
         let owners: Vec<_> = counters.iter().map(|counter| counter.info.cgroup.clone()).collect();
-        let mut entry = self.entry(&scales, now);
+        let mut entry = Drain { wait_scale, ..self.entry(&scales, now) };
         drained.pages.iter().for_each(|page| entry.add_page(page));
         drained.rows.iter().for_each(|row| entry.add_row(row, 0, &entry.slices.of_row(row)));
         swept.into_iter().for_each(|swept| swept.enter(&mut entry));

@@ -42,6 +42,8 @@ pub struct Weighed {
     /// Lighter values get no stack.
     pub threshold: u64,
     pub has_histogram: bool,
+    /// See [`Description::pauses`].
+    pub pauses: bool,
     /// The marker that ends each of its stacks.
     pub state: Option<&'static str>,
     pub kind: Kind,
@@ -53,14 +55,14 @@ impl Weighed {
     }
 
     fn by(source: &Source, part: &Part, plan: &Plan) -> Self {
-        let Description { unit, threshold, events, always_takes_stacks, .. } = *source.description;
+        let Description { unit, threshold, events, always_takes_stacks, pauses, .. } = *source.description;
         let threshold = match plan.min_weight {
             _ if events.is_none() && !plan.span_stacks && !always_takes_stacks => NO_STACKS,
             Some(least) if part.leaf.is_none() && unit != sources::RESIDENT.unit => least.min(NO_STACKS - 1),
             _ => threshold,
         };
         let key = part.key.unwrap_or(&source.key).into();
-        Self { key, unit, threshold, has_histogram: part.has_histogram, state: part.leaf, kind: part.kind }
+        Self { key, unit, threshold, has_histogram: part.has_histogram, pauses, state: part.leaf, kind: part.kind }
     }
 }
 
@@ -132,6 +134,7 @@ impl Layout {
                 unit,
                 threshold: plan.min_weight.unwrap_or(0),
                 has_histogram: true,
+                pauses: false,
                 state: None,
                 kind: Kind::Sum,
             };

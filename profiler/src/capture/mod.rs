@@ -4,6 +4,7 @@ mod builder;
 mod catalog;
 mod clock;
 mod collect;
+mod duty_cycle;
 mod files;
 mod finish;
 mod interval;
@@ -13,6 +14,7 @@ mod layout;
 mod memory;
 mod meter;
 mod opener;
+mod pauses;
 mod plan;
 mod scopes;
 mod settings;
@@ -44,6 +46,7 @@ use late_tables::Awaited;
 use layout::Layout;
 use memory::Memory;
 use meter::Meter;
+use pauses::Pauses;
 pub use plan::{Attribute, Plan, Tuning, Unwind, Weight};
 use scopes::Scopes;
 pub use scopes::processes_in;
@@ -69,6 +72,8 @@ pub struct Capture {
     sleepers: Option<Sleepers>,
     memory: Option<Memory>,
     awaited: Awaited,
+    /// There are some while waits are timed for only a part of the time.
+    pauses: Option<Pauses>,
     interval: RawInterval,
     containers: container::Names,
     throttling: Option<Throttling>,
@@ -123,9 +128,14 @@ impl Capture {
         let ring_readiness = watch(self.kernel.ring_readiness()?)?;
         let mut end = std::pin::pin!(end);
         loop {
+            let window_due = self.pauses.as_ref().map(Pauses::due);
             tokio::select! {
                 biased;
                 result = &mut end => return Ok(result),
+                () = tokio::time::sleep_until(window_due.unwrap_or(self.clock.due).into()), if window_due.is_some() => {
+                    self.follow_cpus()?;
+                    self.switch_window()?;
+                }
                 () = tokio::time::sleep_until(self.clock.due.into()) => {
                     self.follow_cpus()?;
                     self.collect((self.clock.threads_swept.elapsed() >= THREADS_EVERY).then_some(mode::COUNT))?;

@@ -213,6 +213,7 @@ impl Capture {
             sleepers,
             memory,
             awaited,
+            pauses: None,
             interval,
             containers,
             throttling,

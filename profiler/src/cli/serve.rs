@@ -25,6 +25,8 @@ const PORT: u16 = 9742;
 /// The defaults of `--max-stacks` and `--stack-memory` here, where memory matters more than in one recording.
 const MAX_STACKS: usize = 100_000;
 const STACK_MEMORY: u64 = 48 << 20;
+/// `--max-memory` is this many times `--stack-memory`, if only one of them is given.
+const MEMORY_PER_STACK_MEMORY: u64 = 6;
 
 /// Capture continuously, for Prometheus, Pyroscope, Parca or OpenTelemetry
 ///
@@ -56,9 +58,13 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = interval, default_value = "15s")]
     interval: Duration,
 
-    /// Lower the sampling rate when the agent, with its eBPF programs, takes more than this of the watched CPUs
+    /// Take fewer samples, or time fewer waits, when the agent, with its eBPF programs, takes more than this of the watched CPUs
     #[arg(long, value_name = "PERCENT", value_parser = share, default_value = "1")]
     max_overhead: f64,
+
+    /// Keep less, and then take fewer samples, when the agent's processes hold more than this [default: 288MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_memory: Option<u64>,
 
     /// The most series for cgroups in /metrics. Further cgroups count under a parent
     #[arg(long, value_name = "COUNT", default_value = "50000", value_parser = clap::value_parser!(u32).range(1..))]
@@ -216,7 +222,8 @@ pub fn run() -> Result<ExitCode> {
     crate::heap::share_between_threads();
     let mut args: Args = settings::gather("serve")?;
     args.tuning.max_stacks.get_or_insert(MAX_STACKS);
-    args.tuning.stack_memory.get_or_insert(STACK_MEMORY);
+    let fitting = args.max_memory.map_or(STACK_MEMORY, |most| (most / MEMORY_PER_STACK_MEMORY).clamp(1 << 20, STACK_MEMORY));
+    let stack_memory = *args.tuning.stack_memory.get_or_insert(fitting);
     let mut latency = Source::parse_list(&args.latency.join(",")).map_err(Usage)?;
     latency.extend(args.memory.then(|| Source::implied(&RESIDENT)));
     let plan = Plan {
@@ -239,6 +246,7 @@ pub fn run() -> Result<ExitCode> {
         interval: args.interval,
         output_dir: args.exports.output_dir.clone(),
         max_overhead: args.max_overhead,
+        max_memory: args.max_memory.unwrap_or(stack_memory.max(STACK_MEMORY).saturating_mul(MEMORY_PER_STACK_MEMORY)),
         max_series: args.max_series as usize,
         series_grace: args.series_grace,
     };

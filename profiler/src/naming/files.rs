@@ -133,6 +133,11 @@ impl Files {
         self.worker.ask(id, || self.finder.sources(binary, true, &mut Notes::default()), question, None).ok()
     }
 
+    pub fn forget_names(&mut self) {
+        self.worker.end();
+        self.caches.retain(|_| false);
+    }
+
     /// Forgets the files that nobody holds any more.
     pub fn sweep(&mut self) {
         self.known.retain(|_, known| {

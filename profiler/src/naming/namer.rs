@@ -61,6 +61,12 @@ impl Namer {
         self.reader.cutoff()
     }
 
+    /// Frees what has been read from files, and ends the child that holds their tables.
+    pub fn forget_names(&mut self) {
+        let forget = |symbolizer: &mut Symbolizer| symbolizer.files.forget_names();
+        self.reader.ask(Origin::Caches, 0, Instant::now() + SHORT_OPEN_WAIT, forget);
+    }
+
     /// The profile of `piece`. The time limit runs from `since`, which is when it was queued or asked for, so the
     /// delays of consecutive pieces do not add up.
     pub fn name(&mut self, piece: Piece, since: Instant) -> Arc<Profile> {

@@ -308,6 +308,9 @@ impl Profile {
     pub const WAITS_SAMPLED: &str =
         "waits were many, so the short ones were sampled; each thread's total wall time is still exact";
 
+    /// The same for the start of a note.
+    pub const WAITS_THINNED: &str = "runq, offcpu and wall time are estimates";
+
     /// The id of `frame`, which is added if it is new.
     pub fn intern(&mut self, frame: Frame) -> FrameId {
         FrameId(self.frames.insert_full(frame).0 as u32)

@@ -38,6 +38,8 @@ pub struct Description {
     pub blames: Option<Resource>,
     /// It takes stacks without being asked to.
     pub always_takes_stacks: bool,
+    /// The agent may time it for only a part of the time, and scale it up.
+    pub pauses: bool,
     /// The kinds of row that it fills. The kernel side has a number for each, and they follow one another.
     pub parts: &'static [Part],
 }
@@ -78,6 +80,7 @@ impl Description {
         function: |_| None,
         blames: None,
         always_takes_stacks: false,
+        pauses: false,
         parts: &[Part::TIMED],
     };
 

@@ -13,6 +13,7 @@ pub const RUNQ: Description = Description {
         need_switches(needs).tracepoint("sched_wakeup_new", "wakeup_new").setting("RUNQ", &request.spans[0].number);
     },
     blames: Some(Resource::Cpu),
+    pauses: true,
     ..Description::DEFAULT
 };
 
@@ -21,9 +22,10 @@ pub const OFFCPU: Description = Description {
     help: "from blocking to being woken",
     meaning: "time blocked",
     needs: |request, needs| _ = need_switches(needs).setting("OFFCPU", &request.spans[0].number),
+    pauses: true,
     ..Description::DEFAULT
 };
 
 fn need_switches(needs: &mut Needs) -> &mut Needs {
-    need_threads(needs).tracepoint("sched_switch", "switch").tracepoint("sched_wakeup", "wakeup")
+    need_threads(needs).pausing_tracepoint("sched_switch", "switch").pausing_tracepoint("sched_wakeup", "wakeup")
 }

@@ -18,6 +18,7 @@ pub const WALL: Description = Description {
     meaning: "elapsed time of threads",
     needs,
     always_takes_stacks: true,
+    pauses: true,
     parts: &[in_state(0), in_state(1), in_state(2)],
     ..Description::DEFAULT
 };
@@ -31,9 +32,9 @@ fn needs(request: &Request, needs: &mut Needs) {
         .setting("WALL_AFTER_SCHEDULER", &u8::from(after_scheduler))
         .setting("WALL", &request.spans[0].number)
         .setting("WALL_CLOCK", &request.clock.unwrap_or(NO_SOURCE))
-        .tracepoint(if after_scheduler { SCHEDULER_RETURNS } else { "sys_exit" }, "wall_return")
-        .tracepoint("sched_switch", "wall_switch")
-        .tracepoint("sched_wakeup", "wall_wakeup")
+        .pausing_tracepoint(if after_scheduler { SCHEDULER_RETURNS } else { "sys_exit" }, "wall_return")
+        .pausing_tracepoint("sched_switch", "wall_switch")
+        .pausing_tracepoint("sched_wakeup", "wall_wakeup")
         .tracepoint("sched_wakeup_new", "wall_birth")
         .tracepoint("sched_process_exec", "wall_exec")
         .tracepoint("sched_process_exit", "wall_exit");

@@ -26,8 +26,8 @@ use crate::kernel::task::Task;
 use crate::settings::{Setting, config};
 use crate::tables::maps::{self, Map};
 use crate::tables::sums;
-use crate::tables::threads::{THREADS, thread};
-pub use open::{count_open, forget, user_stack};
+use crate::tables::threads::{THREADS, unpaused};
+pub use open::{count_open, forget, resume, user_stack};
 
 /// The number of the source for the first state. Those of the others follow it.
 #[unsafe(no_mangle)]
@@ -45,7 +45,7 @@ fn is_on_chosen_cpu() -> bool {
 /// The thread of `task`, if its time counts.
 #[inline(always)]
 fn counted(task: Task) -> Option<&'static mut Thread> {
-    (task.place().in_target() && !task.is_exiting() && maps::is_running()).then(|| thread(task))?
+    (task.place().in_target() && !task.is_exiting() && maps::is_running()).then(|| unpaused(task))?
 }
 
 /// Moves a thread's clock on to `next`, and puts the time that has passed where it belongs. Gives that time if it was spent runnable.
@@ -108,7 +108,7 @@ pub fn wall_exec(_: BtfTracePointContext) -> i32 {
 pub fn wall_exit(_: BtfTracePointContext) -> i32 {
     let task = Task::current();
     let place = task.place();
-    let Some(Thread { wall: account, .. }) = THREADS.at(task.0.address()) else { return 0 };
+    let Some(Thread { wall: account, is_paused: 0, .. }) = THREADS.at(task.0.address()) else { return 0 };
     if place.in_target() && maps::is_running() {
         turn_running(account, Clock(0), sys::now());
         let mut key = sums::key(0, place.cgroup());

@@ -15,13 +15,22 @@ use crate::walk::stack::UNSENT;
 pub fn user_stack(thread: &Thread) -> Option<u64> {
     let account = &thread.wall;
     let is_taken = Clock(account.clock).state() != RUNNING && sys::load(&account.plan) <= plan::TAKEN_FOR_OTHERS;
-    Some(account.user).filter(|&user| is_taken && user > UNSENT)
+    Some(account.user).filter(|&user| is_taken && thread.is_paused == 0 && user > UNSENT)
 }
 
 /// Stops the clock of a thread that has left the target.
 #[inline(always)]
 pub fn forget(thread: &mut Thread) {
     thread.wall.clock = 0;
+}
+
+/// Voids what is left from before a pause. The sweep then starts the clock anew.
+#[inline(always)]
+pub fn resume(thread: &mut Thread) {
+    let Account { clock, blocked_ns, preempted_ns, owed_ns: [running, runnable, blocked], .. } = &mut thread.wall;
+    for word in [clock, blocked_ns, preempted_ns, running, runnable, blocked] {
+        sys::store(word, 0);
+    }
 }
 
 #[inline(always)]

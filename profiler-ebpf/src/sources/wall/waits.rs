@@ -227,7 +227,7 @@ pub fn wall_return(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "sched_wakeup")]
 pub fn wall_wakeup(context: BtfTracePointContext) -> i32 {
     maps::run(context.as_ptr(), Cost::Wall, || {
-        let account = &mut THREADS.at(sys::argument(context.as_ptr(), 0))?.wall;
+        let account = &mut THREADS.at(sys::argument(context.as_ptr(), 0)).filter(|thread| thread.is_paused == 0)?.wall;
         if Clock(sys::load(&account.clock)).state() == BLOCKED && maps::is_running() {
             let now = sys::now();
             turn(account, Clock::new(RUNNABLE, now), now);

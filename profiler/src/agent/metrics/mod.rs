@@ -52,7 +52,7 @@ impl Status {
             retired_ns: BTreeMap::new(),
             cpu: Duration::ZERO,
             drained: Instant::now(),
-            budget: Budget::new(settings.max_overhead),
+            budget: Budget::new(settings.max_overhead, settings.max_memory),
         }
     }
 
@@ -147,7 +147,10 @@ impl Status {
         text.gauge("overhead_budget_ratio", "The share that --max-overhead allows.").sample(&[], budget.limit);
         text.gauge("sampling_divisor", "What the sampling rate is divided by, to keep within the budget.")
             .sample(&[], budget.divisor);
-        text.gauge("over_budget", "The largest cost, while a lower rate is not enough.");
+        text.gauge("wait_divisor", "runq, offcpu and wall time are timed for one part in this of the time, and scaled up.")
+            .sample(&[], budget.wait_divisor);
+        text.gauge("memory_budget_bytes", "What --max-memory allows.").sample(&[], budget.limit_bytes);
+        text.gauge("over_budget", "The largest cost, while thinning is not enough.");
         budget.culprit.iter().for_each(|culprit| text.sample(&[&label("source", culprit)], 1));
     }
 }

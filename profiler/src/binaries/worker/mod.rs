@@ -110,6 +110,11 @@ impl Worker {
         }
     }
 
+    /// Ends the child. The next question starts another.
+    pub fn end(&mut self) {
+        self.running = None;
+    }
+
     /// Collects a child that has left for idleness.
     pub fn reap(&mut self) {
         self.running.take_if(|running| running.child.has_ended());

@@ -27,6 +27,8 @@ pub struct Drain<'a> {
     pub patterns: Option<&'a Patterns>,
     /// By counter: what makes up for the time it was not running.
     pub scales: &'a [f64],
+    /// The same for the sources that pause.
+    pub wait_scale: u64,
     pub slices: Slices,
 }
 
@@ -44,6 +46,15 @@ impl Drain<'_> {
         if self.scales[counter] == 1.0 { value } else { (value as f64 * self.scales[counter]).round() as u64 }
     }
 
+    fn pauses(&self, source: u8) -> bool {
+        matches!(self.layout.weights.get(usize::from(source)), Some(Some(Weighed { pauses: true, .. })))
+    }
+
+    /// What makes up for the pauses of `source`.
+    fn scale_of(&self, source: u8) -> u64 {
+        if self.pauses(source) { self.wait_scale } else { 1 }
+    }
+
     /// Counts one more wait of `source` that is open in the cgroup `id`.
     pub fn add_open_wait(&mut self, id: u64, source: u8, age_ns: u64) {
         let path = self.path(id);
@@ -59,7 +70,11 @@ impl Drain<'_> {
 
     /// `tid` is 0 unless the row is one of a list of threads.
     pub fn add_row(&mut self, row: &Row, tid: u32, spread: &Spread) {
-        let (source, samples) = (usize::from(row.key.source), row.sums.samples);
+        let (source, scale) = (usize::from(row.key.source), self.scale_of(row.key.source));
+        // The samples of a source with a histogram are its count of waits. Those of any other say only how sure its values are.
+        let counts_waits = matches!(self.layout.weights.get(source), Some(Some(Weighed { has_histogram: true, .. })));
+        let (samples, weight) =
+            (row.sums.samples * if counts_waits { scale } else { 1 }, row.sums.weight.saturating_mul(scale));
         let counters = self.layout.readers.get(source).map_or(&[][..], |reader| &reader.counters);
         if samples == 0 && row.sums.weight == 0 && row.sums.values.iter().all(|&value| value == 0) {
             return;
@@ -75,7 +90,7 @@ impl Drain<'_> {
             let holder = self.catalog.cgroup(row.key.user).unwrap_or_else(|| UNKNOWN.into());
             let mut blaming = self.layout.blaming().filter(|(span, _)| span.number == row.key.source);
             let Some((_, resource)) = blaming.next() else { return };
-            return self.add_holder(path, resource, holder, row.sums.weight, spread);
+            return self.add_holder(path, resource, holder, weight, spread);
         }
         if let (kind::UNFINISHED, Some(Some(weighed))) = (row.key.kind, self.layout.weights.get(source)) {
             self.interval.histogram(path.clone(), &weighed.key, weighed.unit).unfinished += samples;
@@ -96,6 +111,7 @@ impl Drain<'_> {
                 }) += samples;
             }
         }
+        self.interval.wait_stacks += if self.pauses(row.key.source) { row.sums.samples } else { 0 };
         let fates = &mut self.interval.profile.samples;
         match dropped.filter(|_| samples > 0) {
             Some(reason) => *fates.dropped.entry(reason.into()).or_default() += samples,
@@ -107,14 +123,13 @@ impl Drain<'_> {
             Some(_) => fates.kept = fates.kept.saturating_sub(samples),
             None => {}
         }
-        let weight =
-            self.interval.weight_columns.get(source).copied().flatten().map(|column| (column, row.sums.weight));
-        let mut values = Vec::from_iter(weight);
+        let column = self.interval.weight_columns.get(source).copied().flatten();
+        let mut values = Vec::from_iter(column.map(|column| (column, weight)));
         for (&counter, value) in counters.iter().zip(row.sums.values) {
             let value = self.scaled(counter, value);
             values.extend(self.interval.count(counter, &cgroup, value).map(|column| (column, value)));
         }
-        values.iter().for_each(|&(column, _)| self.interval.profile.columns[column].samples += samples);
+        values.iter().for_each(|&(column, _)| self.interval.profile.columns[column].samples += row.sums.samples);
         self.interval.add(key, spread, samples, values);
     }
 
@@ -187,6 +202,8 @@ impl Drain<'_> {
     pub fn add_page(&mut self, page: &Page) {
         let source = usize::from(page.source);
         let Some(Some(weighed)) = self.layout.weights.get(source) else { return };
+        let scaled = |value: u64| value.saturating_mul(self.scale_of(page.source));
+        let page = Page { counts: page.counts.map(scaled), sum: scaled(page.sum), idle: scaled(page.idle), ..*page };
         let first = u16::from(page.page) * bucket::PER_PAGE as u16;
         let count: u64 = page.counts.iter().sum();
         if source >= self.layout.readers.len() {

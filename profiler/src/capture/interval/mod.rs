@@ -64,6 +64,8 @@ pub struct RawInterval {
     pub files_opened: Option<Pending>,
     /// In a capture's last interval, the notes that this work still gives. Otherwise the next drain takes them.
     pub late_notes: Option<Receiver<String>>,
+    /// The stacks that the sources which pause have taken.
+    pub wait_stacks: u64,
     row_bytes: usize,
     path_bytes: usize,
     /// Of its series.
@@ -122,6 +124,7 @@ impl RawInterval {
             stack_ends: layout.stack_ends(),
             files_opened: None,
             late_notes: None,
+            wait_stacks: 0,
             row_bytes: 0,
             path_bytes: 0,
             cells: 0,

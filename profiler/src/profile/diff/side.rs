@@ -85,7 +85,9 @@ fn estimator(profile: &Profile, measure: Measure) -> impl Fn(&Sums) -> Estimate 
     let mean = sum(rows().map(|sums| measure.of(sums))) as f64 / own as f64;
     let (mixed, is_wall) = (in_rows > own, measure.key(profile) == Column::WALL);
     // About the most wall time that one sample of a wait stands for. While waits are few, all but the very shortest are exact.
-    let wait_ns = if profile.notes.iter().any(|note| note == Profile::WAITS_SAMPLED) { 1e8 } else { 1e6 };
+    let has_note = |start: &str| profile.notes.iter().any(|note| note.starts_with(start));
+    let bounds = [(Profile::WAITS_THINNED, 1e9), (Profile::WAITS_SAMPLED, 1e8)];
+    let wait_ns = bounds.into_iter().find(|(note, _)| has_note(note)).map_or(1e6, |(_, ns)| ns);
     move |sums| {
         let (value, samples) = (measure.of(sums) as f64, sums.samples as f64);
         match sums.samples {

@@ -1,0 +1,108 @@
+//! Pausing the sources that run at every context switch, for all but the windows of a [duty cycle](super::duty_cycle).
+//!
+//! A window is like a short capture. The sweep that opens it finds the waits that are under way, with their true age, and the one
+//! that closes it counts the waits that are still open. So a long wait is as likely to be counted as a short one.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use profiler_common::tables::Control;
+use profiler_common::threads::sweep as mode;
+
+use super::duty_cycle::DutyCycle;
+use super::{Capture, sweep};
+use crate::bpf::word;
+
+pub struct Pauses {
+    cycle: DutyCycle,
+    /// The cycle's clock is the wall clock as it was at this moment, so that no window lies across two slices.
+    began: Instant,
+    began_ns: u64,
+}
+
+fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+}
+
+impl Pauses {
+    fn ns(&self, moment: Instant) -> u64 {
+        self.began_ns + moment.saturating_duration_since(self.began).as_nanos() as u64
+    }
+
+    /// When [`Capture::switch_window`] is to be called.
+    pub fn due(&self) -> Instant {
+        self.began + Duration::from_nanos(self.cycle.due_ns.saturating_sub(self.began_ns))
+    }
+
+    pub fn usual_scale(&self) -> u64 {
+        self.cycle.usual_scale()
+    }
+
+    /// What the figures of a drain at `now` are multiplied by.
+    pub fn take_scale(&mut self, now: Instant, closes: bool) -> u64 {
+        let now_ns = self.ns(now);
+        if closes { self.cycle.close(now_ns, random()) } else { self.cycle.take_scale(now_ns) }
+    }
+}
+
+impl Capture {
+    /// Whether [`Self::thin_waits`] would save anything. The sweeps must reach every thread, and the switches serve nothing else.
+    pub fn can_thin_waits(&self) -> bool {
+        let config = &self.kernel.config;
+        self.layout.spans.iter().any(|span| span.source.description.pauses)
+            && config.reads_at_switch | config.pid_namespace | config.some_cpus == 0
+    }
+
+    /// Times `runq`, `offcpu` and wall time for one part in `divisor` of the time, and scales them up.
+    pub fn thin_waits(&mut self, divisor: u32, longest_cycle: Duration) -> Result<()> {
+        let is_paused = self.pauses.as_ref().is_some_and(|pauses| !pauses.cycle.is_open());
+        if divisor > 1 && !is_paused {
+            self.pause_waits()?;
+        } else if divisor <= 1 && self.pauses.is_some() {
+            // What an open window has so far still needs its scale.
+            if is_paused { self.resume_waits().map(drop) } else { self.collect(None) }?;
+        }
+        let began = Instant::now();
+        let began_ns = self.clock.interval_until(began).end_ns;
+        self.pauses = (divisor > 1).then(|| {
+            let cycle = DutyCycle::new(divisor, longest_cycle.as_nanos() as u64, began_ns, random());
+            Pauses { cycle, began, began_ns }
+        });
+        Ok(())
+    }
+
+    /// Opens the window that is due, or closes the one that is open.
+    pub(super) fn switch_window(&mut self) -> Result<()> {
+        if self.pauses.as_ref().is_some_and(|pauses| pauses.cycle.is_open()) {
+            return self.pause_waits();
+        }
+        let opened = self.resume_waits()?;
+        if let Some(pauses) = &mut self.pauses {
+            pauses.cycle.open(pauses.ns(opened));
+        }
+        Ok(())
+    }
+
+    fn pause_waits(&mut self) -> Result<()> {
+        word!(self.kernel.control, 0, Control, waits_paused).store(1, SeqCst);
+        self.collect(Some(mode::PAUSE))?;
+        // Only now, since a wait that has just ended gets its stack a moment later.
+        self.kernel.object.pause();
+        Ok(())
+    }
+
+    /// Gives the moment from which waits are timed.
+    fn resume_waits(&mut self) -> Result<Instant> {
+        if self.plan.span_stacks {
+            // `runq` and `offcpu` take a stack as a wait begins, so those that began in the pause have none.
+            let mut swept = self.sweep(mode::LIST)?;
+            self.await_stacks(&mut swept, sweep::BRIEFLY);
+        }
+        self.kernel.object.resume()?;
+        word!(self.kernel.control, 0, Control, waits_paused).store(0, SeqCst);
+        let opened = Instant::now();
+        self.clock.threads_swept = opened;
+        self.count_open_waits(Duration::ZERO).map(|()| opened)
+    }
+}
