@@ -34,11 +34,14 @@ pub struct Spending {
     pub stack_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Budget {
     /// This and `spent` are shares of the watched CPUs' time.
     pub limit: f64,
     pub spent: f64,
+    /// The part of `spent` that was in userspace, and whether what recurs of `spent` was over the limit.
+    userspace: f64,
+    is_over: bool,
     pub limit_bytes: u64,
     pub is_over_memory: bool,
     /// What the planned rate is divided by, and the least that memory allows for that.
@@ -83,20 +86,23 @@ impl Lever {
 
 impl Budget {
     pub fn new(limit: f64, limit_bytes: u64) -> Self {
-        let (spent, is_over_memory, culprit) = Default::default();
-        Self { limit, spent, limit_bytes, is_over_memory, divisor: 1, divisor_for_memory: 1, wait_divisor: 1, culprit }
+        Self { limit, limit_bytes, divisor: 1, divisor_for_memory: 1, wait_divisor: 1, ..Self::default() }
     }
 
     /// The state after an interval.
     pub fn after(self, spending: &Spending) -> Self {
-        let Spending { programs, userspace, samples, wait_stacks, .. } = spending;
+        let Spending { programs, samples, wait_stacks, .. } = spending;
+        // Reading a new file or loading a runtime's step is done once, and no thinning makes it cheaper. So userspace counts with
+        // what it has cost in two intervals in a row.
+        let userspace = spending.userspace.min(self.userspace);
         let sum = |names: [&str; 2]| programs.iter().filter(|it| names.contains(&it.0)).map(|it| it.1).sum::<f64>();
         // Userspace works mostly on stacks, wherever they come from.
         let for_waits = wait_stacks.map_or(0.0, |stacks| userspace * stacks / (stacks + samples).max(1.0));
         let (of_sampling, of_waits) =
             (sum(OF_SAMPLING) + userspace - for_waits, wait_stacks.map_or(0.0, |_| sum(OF_WAITS) + for_waits));
-        let spent = programs.iter().map(|(_, cost)| cost).sum::<f64>() + userspace;
-        let (is_over, was_over, fixed) = (spent > self.limit, self.spent > self.limit, spent - of_sampling - of_waits);
+        let in_kernel = programs.iter().map(|(_, cost)| cost).sum::<f64>();
+        let (is_over, was_over) = (in_kernel + userspace > self.limit, self.is_over);
+        let fixed = in_kernel + userspace - of_sampling - of_waits;
 
         // Rarer samples find colder caches, and some of the process's cost is fixed, so a cut can fall short.
         let aim = if is_over && was_over { AIM / 3.0 } else { AIM };
@@ -108,12 +114,13 @@ impl Budget {
         let wait_divisor = waits.next_divisor(sampling, room, is_over);
 
         let is_hopeless = (divisor, wait_divisor) == (self.divisor, self.wait_divisor) || fixed > self.limit;
-        let costs = programs.iter().copied().chain([(USERSPACE, *userspace)]);
+        let costs = programs.iter().copied().chain([(USERSPACE, userspace)]);
         let largest = costs.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| is_over && (is_hopeless || was_over));
         let is_over_memory = spending.resident_bytes > self.limit_bytes;
         let stays_over_memory = is_over_memory && self.is_over_memory && divisor <= self.divisor;
         let culprit = largest.map(|(name, _)| name).or(stays_over_memory.then_some(RSS));
-        Self { spent, is_over_memory, divisor, divisor_for_memory, wait_divisor, culprit, ..self }
+        let (spent, userspace) = (in_kernel + spending.userspace, spending.userspace);
+        Self { spent, userspace, is_over, is_over_memory, divisor, divisor_for_memory, wait_divisor, culprit, ..self }
     }
 
     fn next_divisor_for_memory(&self, spending: &Spending, largest: u32) -> u32 {
@@ -184,7 +191,8 @@ mod tests {
 
     #[test]
     fn an_idle_target_keeps_its_rate() {
-        let budget = fresh().after(&Spending { userspace: 0.5, ..Spending::default() });
+        let idle = Spending { userspace: 0.5, ..Spending::default() };
+        let budget = fresh().after(&idle).after(&idle);
         assert_eq!((budget.divisor, budget.culprit), (1, Some(USERSPACE)));
     }
 
@@ -193,7 +201,14 @@ mod tests {
         let divisors = |spending: Spending| (fresh().after(&spending).divisor, fresh().after(&spending).wait_divisor);
         assert_eq!(divisors(spending(&[("sampling", 0.004), ("wall", 0.0195)])), (1, 10));
         assert_eq!(divisors(spending(&[("sampling", 0.0195), ("scheduler", 0.004)])), (10, 1));
-        assert_eq!(divisors(Spending { userspace: 0.02, wait_stacks: Some(1800.0), ..spending(&[]) }), (1, 5));
+    }
+
+    #[test]
+    fn userspace_is_thinned_once_its_cost_recurs() {
+        let naming = Spending { userspace: 0.02, wait_stacks: Some(1800.0), ..spending(&[]) };
+        let once = fresh().after(&naming);
+        assert_eq!((once.spent, once.divisor, once.wait_divisor), (0.02, 1, 1));
+        assert_eq!((once.after(&naming).divisor, once.after(&naming).wait_divisor), (1, 5));
     }
 
     #[test]

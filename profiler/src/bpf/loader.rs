@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
@@ -12,8 +13,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya_obj::btf::BtfFeatures;
-use aya_obj::generated::{BPF_PSEUDO_MAP_FD, bpf_attach_type, bpf_insn, bpf_map_type, bpf_prog_type};
+use aya_obj::generated::{BPF_PSEUDO_MAP_FD, bpf_attach_type, bpf_insn, bpf_map_type, bpf_prog_type, btf_ext_header};
 use aya_obj::{EbpfSectionKind, Function, ProgramSection};
+use object::{Object, ObjectSection};
 
 use super::successors::Loaded;
 use super::{Needs, Program, support, sys};
@@ -39,6 +41,8 @@ const OPTIONAL_MAP: &str = "STEP_";
 /// The maps of an object, and all else that is needed to load its programs.
 pub(super) struct Loader {
     file: Cow<'static, [u8]>,
+    /// Those that may be loaded. No other is linked.
+    programs: Vec<&'static str>,
     btf: OwnedFd,
     maps: HashMap<String, Map>,
     /// Each as it is declared, and in the kernel once it has been made.
@@ -108,7 +112,8 @@ impl Loader {
             let optional_maps =
                 optional.into_iter().map(|(name, map)| (name.clone(), (map.clone(), OnceLock::new()))).collect();
             let types = code.btf.as_ref().context("the object has no BTF")?.to_bytes();
-            anyhow::Ok(Self { file, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps, optional_maps })
+            let programs = needs.programs.iter().chain(&needs.spare_programs).map(|program| program.name).collect();
+            anyhow::Ok(Self { file, programs, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps, optional_maps })
         };
         let loader = make().with_context(|| {
             let otherwise = || "this needs CAP_BPF and CAP_PERFMON, and free memory".into();
@@ -145,6 +150,7 @@ impl Loader {
                 empty(function)?;
             }
         }
+        code.programs.retain(|name, _| self.programs.contains(&&**name));
         code.relocate_calls(&text)?;
         Ok(Linked(code))
     }
@@ -206,9 +212,19 @@ fn steps(program: &OwnedFd) -> String {
 }
 
 fn parse(file: &[u8]) -> Result<aya_obj::Object> {
-    let mut code = aya_obj::Object::parse(file).context("this is no eBPF object")?;
+    let smaller = (!log::log_enabled!(log::Level::Debug)).then(|| without_lines(file)).flatten();
+    let mut code = aya_obj::Object::parse(smaller.as_deref().unwrap_or(file)).context("this is no eBPF object")?;
     code.fixup_and_sanitize_btf(&BTF_FEATURES)?;
     Ok(code)
+}
+
+/// A copy of an object that lists no source lines. Only the verifier's log shows those, and `aya_obj` gives each function room for
+/// the lines of all, which takes 50 MB.
+fn without_lines(file: &[u8]) -> Option<Vec<u8>> {
+    let (start, _) = object::File::parse(file).ok()?.section_by_name(".BTF.ext")?.file_range()?;
+    let mut copy = file.to_vec();
+    copy.get_mut(start as usize + offset_of!(btf_ext_header, line_info_len)..)?.get_mut(..size_of::<u32>())?.fill(0);
+    Some(copy)
 }
 
 /// Has a function do nothing but give 1, which to the walk says to stop. Whatever only it called is then not linked.
@@ -243,7 +259,7 @@ fn verdict(request: &sys::ProgramLoad) -> String {
     let log = String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default());
     log::debug!("{log}");
     let lines: Vec<_> = log.lines().collect();
-    format!("-vv shows all it said\n{}", lines[lines.len().saturating_sub(4)..].join("\n"))
+    format!("-vv shows all it said, with source lines\n{}", lines[lines.len().saturating_sub(4)..].join("\n"))
 }
 
 #[cfg(test)]

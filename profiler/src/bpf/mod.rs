@@ -50,6 +50,8 @@ pub use successors::Successors;
 pub use support::{check_rights, kernel_types};
 pub use sys::link;
 
+const LOCATE: Program = Program::unattached("locate");
+
 /// What the kernel side is made from, besides the [`Config`].
 pub struct Setup {
     pub possible_cpus: u32,
@@ -127,6 +129,7 @@ impl Kernel {
         if config.reads_at_switch != 0 {
             needs.program("flush");
         }
+        needs.spare_programs.push(LOCATE);
         let object = Object::new(&needs, object.as_deref())?;
         let masks = HashMap::<u64, u64>::open(&object, "SCOPES")?;
         scopes.iter().try_for_each(|&(id, mask)| masks.insert(id, mask.into())).context("BPF_MAP_UPDATE_ELEM")?;
@@ -180,8 +183,8 @@ impl Kernel {
 
     /// Tells the programs which PID namespace this process is in.
     fn locate(&mut self) -> Result<()> {
-        self.object.load(&[Program::unattached("locate")])?;
-        let program = self.object.program("locate")?;
+        self.object.load(&[LOCATE])?;
+        let program = self.object.program(LOCATE.name)?;
         if log::log_enabled!(log::Level::Debug) {
             // The logger finds its ring through the id of any program that logs.
             let logger = EbpfLogger::init_from_id(sys::program_info(program).context("BPF_OBJ_GET_INFO_BY_FD")?.id);

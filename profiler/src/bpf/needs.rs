@@ -24,6 +24,8 @@ impl Program {
 #[derive(Default)]
 pub struct Needs {
     pub(super) programs: Vec<Program>,
+    /// Those that may be loaded besides.
+    pub(super) spare_programs: Vec<Program>,
     pub(super) maps: Vec<(&'static str, u32)>,
     pub(super) settings: Vec<(&'static str, Vec<u8>)>,
 }

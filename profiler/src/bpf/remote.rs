@@ -45,7 +45,7 @@ impl RemoteSetup {
 
     pub fn load(&self) -> Result<RemoteWalker> {
         let mut needs = Needs::default();
-        needs.setting("CONFIG", &*self.config).map("STEP_RECENT", RECENT_PAIRS_PER_CPU);
+        needs.program(PROGRAM.name).setting("CONFIG", &*self.config).map("STEP_RECENT", RECENT_PAIRS_PER_CPU);
         ["SCRATCH", "WINDOWS", "WORKSPACES"].into_iter().for_each(|name| _ = needs.map(name, 1));
         let mut object = Object::from_loader(self.first.remote(&needs)?);
         ["WINDOWS", "WORKSPACES"].into_iter().try_for_each(|name| Slots::open(&object, name)?.fill())?;

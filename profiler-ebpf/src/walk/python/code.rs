@@ -7,7 +7,7 @@ use profiler_common::runtimes::python::FIRST_QUALIFIED;
 use super::PYTHON;
 use crate::walk::objects;
 use crate::walk::workspace::cache::Key;
-use crate::walk::workspace::{Workspace, hash_text};
+use crate::walk::workspace::{Recent, Workspace, hash_text};
 
 /// In place of an id. It is a code object whose names cannot be read; it is no code object; or it is a trampoline that
 /// Python's own tracebacks leave out.
@@ -24,11 +24,7 @@ const IS_STR: u64 = 1 << 28;
 pub extern "C" fn identify_python_code(workspace: *mut Workspace, code: u64) -> u64 {
     // SAFETY: it is a map value or null.
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return INVALID };
-    let id = identify(workspace, code).unwrap_or(INVALID);
-    if id > INVALID {
-        workspace.states.python.recent.set(code, id, 0);
-    }
-    id
+    identify(workspace, code).unwrap_or(INVALID)
 }
 
 #[inline(always)]
@@ -39,6 +35,7 @@ fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
     let (name, file, first_line) =
         (code.u64(layout.code_name), code.u64(layout.code_file), code.u32(layout.code_first_line));
     if first_line == 0 && name == file && name != 0 {
+        workspace.states.python.recent.set(address, HIDDEN, 0);
         return Some(HIDDEN);
     }
     let version =
@@ -50,16 +47,33 @@ fn identify(workspace: &mut Workspace, address: u64) -> Option<u64> {
     // Code that is made and dropped in a loop gets the same addresses each time, and so do its strings. Without a version
     // of its own, which a code object has from 3.12, only their content tells.
     if version == 0 {
-        key = key.guarded_by(hash_of(workspace, name)).guarded_by(hash_of(workspace, file));
+        key = key.guarded_by(hash_python_string(workspace, name)).guarded_by(hash_of_file(workspace, file));
     }
-    let known = key.get().filter(|&id| objects::is_known(ObjectId(id)));
-    Some(known.unwrap_or_else(|| describe(workspace, key)))
+    let (recent, guard) = (&workspace.states.python.recent, Recent::guard(key));
+    if let Some(id) = recent.renew(address, guard) {
+        return Some(id);
+    }
+    if let Some(id) = key.get().filter(|&id| objects::is_known(ObjectId(id))) {
+        recent.set_guarded(address, id, guard);
+        return Some(id);
+    }
+    let id = describe(workspace, key);
+    if id > INVALID {
+        workspace.states.python.recent.set(address, id, 0);
+    }
+    Some(id)
 }
 
+/// Many frames of a stack share the name of their file.
 #[inline(always)]
-fn hash_of(workspace: &mut Workspace, string: u64) -> u64 {
+fn hash_of_file(workspace: &mut Workspace, string: u64) -> u64 {
     // The address is changed so that a corrupt frame cannot take a string for a code object that was met.
-    workspace.states.python.recent.get(!string).map_or_else(|| hash_python_string(workspace, string), |met| met.id)
+    if let Some(met) = workspace.states.python.recent.get(!string) {
+        return met.id;
+    }
+    let hash = hash_python_string(workspace, string);
+    workspace.states.python.recent.set(!string, hash, 0);
+    hash
 }
 
 /// The characters of a string.
@@ -101,13 +115,11 @@ extern "C" fn hash_python_string(workspace: *mut Workspace, string: u64) -> u64 
     let Some(workspace) = (unsafe { workspace.as_mut() }) else { return 0 };
     let Some(Characters { address, count, width, copied }) = read_string(workspace, string) else { return 0 };
     let (start, len) = (address.wrapping_sub(string), count.wrapping_mul(width));
-    let hash = match workspace.buffer.u64(workspace.states.python.layout.length + 8) {
+    match workspace.buffer.u64(workspace.states.python.layout.length + 8) {
         u64::MAX if start.saturating_add(len) <= copied => workspace.buffer.hash(start, len),
         u64::MAX => hash_text(workspace, address, len),
         pythons_own => pythons_own,
-    };
-    workspace.states.python.recent.set(!string, hash, 0);
-    hash
+    }
 }
 
 /// Whether the type of the object whose header is in the buffer has this flag. That header is then gone.

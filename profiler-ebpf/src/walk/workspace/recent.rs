@@ -10,6 +10,7 @@ use profiler_common::frame::{Frame, ObjectId};
 use profiler_common::hash;
 use profiler_common::runtimes::{FrameKind, RECENT_PAIRS_PER_CPU};
 
+use super::cache::Key;
 use crate::kernel::sys;
 use crate::tables::maps::{self, Map};
 
@@ -81,6 +82,29 @@ impl Recent {
             sys::assign(older, newer);
             *newer = Entry { check: address ^ self.serial ^ id ^ detail, met: Met { id, detail } };
         }
+    }
+
+    /// What [`Self::set_guarded`] takes for an object with this cache `key`. It changes at each drain.
+    #[inline(always)]
+    pub fn guard(key: Key) -> u64 {
+        hash::mix(key.0, maps::control().map_or(0, |control| sys::load(&control.epoch)))
+    }
+
+    /// The id that an earlier walk has kept with the same `guard`, whatever the count of changes was. This walk may then use it too.
+    ///
+    /// The entry has just been looked at. Each of the large tables that would otherwise answer costs a miss in the CPU's caches.
+    #[inline(always)]
+    pub fn renew(&self, address: u64, guard: u64) -> Option<u64> {
+        self.entries(address)?.iter_mut().find_map(|entry| {
+            let (id, detail) = (sys::load(&entry.met.id), sys::load(&entry.met.detail));
+            (id ^ detail == guard && !sys::is_void()).then(|| entry.check = address ^ self.serial ^ guard)?;
+            Some(id)
+        })
+    }
+
+    #[inline(always)]
+    pub fn set_guarded(&self, address: u64, id: u64, guard: u64) {
+        self.set(address, id, id ^ guard);
     }
 
     /// For an object that may be freed without a change of the count, this takes the place of its address.

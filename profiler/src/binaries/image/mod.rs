@@ -114,6 +114,10 @@ impl Image {
         Self { dwarf, ..Self::new(vec![part.clone()], false) }
     }
 
+    pub fn release_pages(&self) {
+        self.parts.iter().for_each(Part::release_pages);
+    }
+
     /// The files of split DWARF that are needed to name `offsets`, and have not been [added](Self::add_split_file).
     pub fn wanted_files(&self, offsets: &[u64]) -> Vec<SplitFile> {
         let wanted = |&offset: &u64| self.dwarf.as_ref()?.wanted_at(self.layout.address(offset)?);

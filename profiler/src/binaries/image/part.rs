@@ -7,6 +7,7 @@ use std::io::Read;
 use bytes::Bytes;
 use object::read::elf::Sym;
 use object::{LittleEndian as Le, Object, ObjectSection, Pod, elf};
+use rustix::mm::{Advice, madvise};
 
 use crate::binaries::headers::{Headers, Section, size_of_file};
 
@@ -23,6 +24,8 @@ const PAGE: usize = 4096;
 #[derive(Clone)]
 pub struct Part {
     bytes: Bytes,
+    /// The bytes are those of a mapped file.
+    is_mapped: bool,
     pub headers: Headers,
 }
 
@@ -44,12 +47,21 @@ impl Part {
         // holds nothing to corrupt, and is replaced when it dies.
         let bytes =
             unsafe { memmap2::MmapOptions::new().len(len).map(file) }.map_err(|error| format!("mmap: {error}"))?;
-        Ok(Self::new(bytes))
+        Ok(Self { is_mapped: true, ..Self::new(bytes) })
+    }
+
+    /// Unmaps the pages that have been read. They come back when they are next needed.
+    pub fn release_pages(&self) {
+        if self.is_mapped {
+            // SAFETY: it is a whole shared mapping of a file, whose content this leaves as it is.
+            let _ = unsafe { madvise(self.bytes.as_ptr().cast_mut().cast(), self.bytes.len(), Advice::LinuxDontNeed) };
+        }
     }
 
     /// What is not ELF has no headers, and so no names.
     pub fn new(bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
-        Self { headers: Headers::parse(bytes.as_ref()).unwrap_or_default(), bytes: Bytes::from_owner(bytes) }
+        let headers = Headers::parse(bytes.as_ref()).unwrap_or_default();
+        Self { headers, bytes: Bytes::from_owner(bytes), is_mapped: false }
     }
 
     /// The ELF files in this one, each with its offset. That is itself, as a rule. But a library can also be mapped straight from

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::confine;
 use super::wire::{self, Answer, Question, Reply, Request};
@@ -12,6 +13,8 @@ use crate::binaries::image::{Image, Sources};
 
 /// Longer than the usual intervals of an agent, which would otherwise parse the same files again each time.
 const IDLE: Duration = Duration::from_secs(90);
+/// After this long with no question, it gives back the memory that it can.
+const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 /// The heap that files may keep between questions.
 const KEPT_BYTES: usize = 96 << 20;
 const KEPT_FILES: usize = 128;
@@ -21,7 +24,7 @@ pub fn serve() -> anyhow::Result<()> {
     let socket = confine(c"profiler-names")?;
 
     // Least recently used first.
-    let mut images = IndexMap::new();
+    let (mut images, mut last_id) = (IndexMap::new(), 0);
     while let Ok((request, files)) = wire::receive::<Request>(&socket, Instant::now() + IDLE) {
         let id = request.id;
         let held = images.shift_remove(&id);
@@ -36,6 +39,14 @@ pub fn serve() -> anyhow::Result<()> {
         });
         dropped.extend(answer.is_err().then_some(id));
         wire::send(&socket, &Reply { answer, dropped }, &[])?;
+        // Questions about one file come together, and the next may be an interval away.
+        if last_id != id {
+            images.get(&std::mem::replace(&mut last_id, id)).into_iter().for_each(Image::release_pages);
+        }
+        if poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&PAUSE)) == Ok(0) {
+            images.get(&id).into_iter().for_each(Image::release_pages);
+            crate::heap::trim();
+        }
     }
     Ok(())
 }

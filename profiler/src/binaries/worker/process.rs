@@ -49,7 +49,6 @@ impl Confined {
                 .arg0("profiler")
                 .arg(subcommand)
                 .env_clear()
-                .current_dir("/")
                 .process_group(0)
                 .stdin(Stdio::piped())
                 .stdout(OwnedFd::from(theirs))

@@ -44,6 +44,8 @@ pub fn enter(name: &CStr) -> anyhow::Result<()> {
     // Both are courtesies: a name in `ps` other than "exe", and being the first to go when memory runs out.
     let _ = rustix::thread::set_name(name);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    // Its parent could ask for this only at the price of a `fork`, after which each page that it writes to takes a fault.
+    std::env::set_current_dir("/").context("chdir")?;
     for (resource, limit) in [(Resource::Data, MEMORY_LIMIT), (Resource::Core, 0)] {
         let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(limit, |given| given.min(limit)));
         setrlimit(resource, Rlimit { current: limit, maximum: limit }).context("setrlimit")?;

@@ -20,6 +20,8 @@ use crate::text::printable;
 
 /// How much is encoded before it goes to the compressor.
 const CHUNK: usize = 1 << 16;
+/// Higher levels were the largest cost of an agent's interval, and make a file only a little smaller.
+const GZIP_LEVEL: u32 = 3;
 
 /// What a file calls its types of value. Our own reader goes by the columns' keys.
 pub struct TypeNames<'a> {
@@ -108,7 +110,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> Result<()> {
 }
 
 pub fn write_named(profile: &Profile, names: &TypeNames, out: &mut dyn Write) -> Result<()> {
-    let mut out = GzEncoder::new(out, Compression::default());
+    let mut out = GzEncoder::new(out, Compression::new(GZIP_LEVEL));
     let mut tables = Tables::default();
     tables.string("");
     let mut buffer = header(profile, names, &mut tables)?;

@@ -1,18 +1,20 @@
 //! Source lines and inlined functions, from DWARF through addr2line.
 
 mod positions;
+mod units;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::Result;
 use gimli::{DwarfPackage, EndianReader, LittleEndian, Reader as _, SectionId};
 use serde::{Deserialize, Serialize};
 
 pub use self::positions::Position;
+use self::units::Units;
 use super::demangle::demangle;
 use super::{DEEPEST_INLINING, Part};
 use crate::binaries::text;
@@ -47,8 +49,7 @@ pub struct SplitFile {
 }
 
 pub struct Dwarf {
-    sections: Arc<gimli::Dwarf<Reader>>,
-    context: Context<Reader>,
+    units: Units,
     discriminators: OnceCell<Vec<(Range<u64>, u64)>>,
     package: Option<DwarfPackage<Reader>>,
     /// By id: those that have been looked for, until the context takes them over.
@@ -73,13 +74,10 @@ impl Dwarf {
         if let Some(shared) = shared {
             dwarf.set_sup(load(shared)?);
         }
-        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
         let empty = section(file, None)?;
         let package = package.map(|package| DwarfPackage::load(|id| section(package, id.dwo_name()), empty));
-        let sections = Arc::new(dwarf);
         Ok(Self {
-            context: Context::from_arc_dwarf(sections.clone())?,
-            sections,
+            units: Units::new(dwarf)?,
             discriminators: OnceCell::new(),
             package: package.transpose()?,
             split_files: RefCell::default(),
@@ -88,7 +86,7 @@ impl Dwarf {
 
     /// The file that has to be [added](Self::add_split_file) before `address` can be named.
     pub fn wanted_at(&self, address: u64) -> Option<SplitFile> {
-        let mut lookup = self.context.find_frames(address);
+        let mut lookup = self.units.context_at(address)?.find_frames(address);
         while let LookupResult::Load { load, continuation } = lookup {
             let unit = self.split_unit(&load);
             if unit.is_none() && !self.split_files.borrow().contains_key(&load.dwo_id.0) {
@@ -119,13 +117,13 @@ impl Dwarf {
 
     /// Functions that the linker discarded are all said to be at 0, from where a long one reaches into real code.
     fn is_discarded(&self, address: u64, function: gimli::UnitOffset) -> Option<bool> {
-        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
+        let unit = self.units.context_at(address)?.find_dwarf_and_unit(address).skip_all_loads()?;
         Some(unit.die_ranges(&unit.entry(function).ok()?).ok()?.next().ok()??.begin == 0)
     }
 
     /// The functions at `address`, outermost first. `listed` is the symbol table's name for the outermost.
     pub fn symbols(&self, address: u64, listed: Option<&str>) -> Option<Vec<Symbol>> {
-        let mut found = self.context.find_frames(address).skip_all_loads().ok()?;
+        let mut found = self.units.context_at(address)?.find_frames(address).skip_all_loads().ok()?;
         let mut frames = Vec::from_iter(std::iter::from_fn(|| found.next().ok()?));
         let outermost = frames.pop().filter(|_| !listed.is_some_and(|name| name.ends_with("@plt")))?;
         if outermost.dw_die_offset.and_then(|function| self.is_discarded(address, function)) == Some(true) {

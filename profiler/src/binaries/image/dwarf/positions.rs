@@ -39,20 +39,20 @@ impl Dwarf {
 
     /// Where each row of the line table begins, in the function that holds `address`.
     pub fn lines_around(&self, address: u64) -> Option<Vec<u64>> {
-        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
-        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
+        let unit = self.units.context_at(address)?.find_dwarf_and_unit(address).skip_all_loads()?;
+        let mut frames = self.units.context_at(address)?.find_frames(address).skip_all_loads().ok()?;
         let outermost = std::iter::from_fn(|| frames.next().ok()?).last()?.dw_die_offset?;
         let (mut ranges, mut starts) = (unit.die_ranges(&unit.entry(outermost).ok()?).ok()?, Vec::new());
         while let Some(range) = ranges.next().ok()?.filter(|_| starts.len() < MOST_LINES) {
-            let rows = self.context.find_location_range(range.begin, range.end).ok()?;
+            let rows = self.units.context_at(address)?.find_location_range(range.begin, range.end).ok()?;
             starts.extend(rows.map(|(start, ..)| start).take(MOST_LINES));
         }
         Some(starts)
     }
 
     fn positions_at(&self, address: u64, mut discriminator: u64) -> Option<Vec<Position>> {
-        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
-        let (mut frames, mut positions) = (self.context.find_frames(address).skip_all_loads().ok()?, Vec::new());
+        let unit = self.units.context_at(address)?.find_dwarf_and_unit(address).skip_all_loads()?;
+        let (mut frames, mut positions) = (self.units.context_at(address)?.find_frames(address).skip_all_loads().ok()?, Vec::new());
         while let Some(frame) = frames.next().ok()? {
             (positions.len() <= DEEPEST_INLINING).then_some(())?;
             let (entry, line) = (frame.dw_die_offset?, frame.location?.line.filter(|&line| line > 0)?);
@@ -87,9 +87,9 @@ impl Dwarf {
 
     /// The addresses whose rows in the line tables have a discriminator, in rising order. addr2line does not keep those.
     fn read_discriminators(&self) -> Vec<(Range<u64>, u64)> {
-        let (mut headers, mut ranges) = (self.sections.units(), Vec::new());
+        let (mut headers, mut ranges) = (self.units.sections.units(), Vec::new());
         while let Ok(Some(header)) = headers.next() {
-            let Some(program) = self.sections.unit(header).ok().and_then(|unit| unit.line_program) else { continue };
+            let Some(program) = self.units.sections.unit(header).ok().and_then(|unit| unit.line_program) else { continue };
             let (mut rows, mut open) = (program.rows(), None);
             while let Ok(Some((_, row))) = rows.next_row() {
                 let ended = open.take().filter(|&(start, _)| start < row.address());
