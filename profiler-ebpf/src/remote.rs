@@ -15,6 +15,7 @@ use profiler_common::threads::Sleeper;
 
 use crate::kernel::task::Task;
 use crate::kernel::{futex, sys};
+use crate::settings::Setting;
 use crate::tables::maps::Map;
 use crate::tables::threads::THREADS;
 use crate::walk::stack;
@@ -24,6 +25,10 @@ static EXCHANGE: Array<Exchange> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// By the address of their first page in the thread's process.
 #[map]
 static COPIES: HashMap<u64, Copied> = HashMap::with_max_entries(MOST_COPIES, 0);
+
+/// 1 if locks are timed. Finding a hint can take many times as long as the walk.
+#[unsafe(no_mangle)]
+static WANTS_FUTEX_HINTS: Setting<u8> = Setting(0);
 
 /// Variables need no lookup, for which the deepest functions of the walk have no stack to spare. Only one run is under way at a time.
 static mut SLEEPER: Sleeper = Sleeper { task: 0, registers: 0, switches: 0 };
@@ -93,7 +98,9 @@ extern "C" fn finish_walk(user: u64) -> u64 {
         return outcome::FAILED.into();
     };
     let mut java = JavaThread { address: thread.lock.java.address, searched_ns: 0 };
-    let hint = if futex::is_in_futex(Task::current().user_registers()) { futex::hint(&mut java) } else { hint::NONE };
+    let wants_hint =
+        WANTS_FUTEX_HINTS.get() != 0 && !lacks_memory() && futex::is_in_futex(Task::current().user_registers());
+    let hint = if wants_hint { futex::hint(&mut java) } else { hint::NONE };
     if lacks_memory() {
         return outcome::LACKS_MEMORY.into();
     }

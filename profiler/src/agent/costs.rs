@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::budget::Spending;
+use super::budget::{LEVERS, PAGES, SAMPLING, Spending, WAITS};
 use super::usage;
 use crate::capture::{Capture, RawInterval};
 
@@ -11,37 +11,40 @@ pub struct Costs {
     began: Instant,
     program_ns: Vec<(&'static str, u64)>,
     userspace: Duration,
-    samples: u64,
-    wait_stacks: u64,
+    /// By lever.
+    stacks: [u64; LEVERS],
     stack_bytes: u64,
 }
 
 impl Costs {
     pub fn begin(capture: &Capture) -> Self {
         let (program_ns, userspace) = (capture.health().program_ns, usage::budgeted_cpu());
-        Self { began: Instant::now(), program_ns, userspace, samples: 0, wait_stacks: 0, stack_bytes: 0 }
+        Self { began: Instant::now(), program_ns, userspace, stacks: [0; LEVERS], stack_bytes: 0 }
     }
 
     pub fn add(&mut self, piece: &RawInterval) {
         let figures = piece.figures();
         let of_events = figures.columns.iter().filter(|column| figures.event(&column.key).is_some());
-        self.samples += of_events.map(|column| column.samples).max().unwrap_or(0);
-        self.wait_stacks += piece.wait_stacks;
+        self.stacks[SAMPLING] += of_events.map(|column| column.samples).max().unwrap_or(0);
+        self.stacks[WAITS] += piece.wait_stacks;
+        self.stacks[PAGES] += piece.memory_stacks;
         self.stack_bytes += piece.bytes() as u64;
     }
 
     /// Ends the interval, in which so many `cpus` were watched, and begins the next.
-    pub fn close(&mut self, capture: &Capture, cpus: usize) -> Spending {
+    pub fn close(&mut self, capture: &mut Capture, cpus: usize) -> Spending {
         let before = std::mem::replace(self, Self::begin(capture));
         let seconds = (self.began - before.began).as_secs_f64();
         let share = |time: Duration| time.as_secs_f64() / (seconds * cpus.max(1) as f64);
-        let programs = (self.program_ns.iter().zip(&before.program_ns))
-            .map(|(&(name, now_ns), &(_, then_ns))| (name, share(Duration::from_nanos(now_ns.saturating_sub(then_ns)))));
+        let programs = (self.program_ns.iter().zip(&before.program_ns)).map(|(&(name, now_ns), &(_, then_ns))| {
+            (name, share(Duration::from_nanos(now_ns.saturating_sub(then_ns))))
+        });
         Spending {
             programs: programs.collect(),
             userspace: share(self.userspace.saturating_sub(before.userspace)),
-            samples: before.samples as f64 / seconds,
-            wait_stacks: capture.can_thin_waits().then_some(before.wait_stacks as f64 / seconds),
+            stacks: before.stacks.map(|stacks| stacks as f64 / seconds),
+            can_thin_waits: capture.can_thin_waits(),
+            in_windows: capture.take_time_in_windows().map(|time| time.as_secs_f64() / seconds),
             resident_bytes: usage::resident_bytes(),
             stack_bytes: before.stack_bytes,
         }

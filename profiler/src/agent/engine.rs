@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use tokio::sync::{mpsc, oneshot};
 
-use super::budget::Budget;
+use super::budget::{Budget, LEVERS, SAMPLING, WAITS};
 use super::costs::Costs;
 use super::export::Export;
 use super::metrics::Status;
@@ -214,23 +214,21 @@ impl Engine {
             };
             say(&format!("note: process {} in {} was killed for memory; {fate}", kill.pid, figures.cgroup_name(path)));
         }
-        self.pieces.send(piece.into(), Cut { notes: self.budget.notes().collect(), is_over_memory: self.budget.is_over_memory, ..cut })
+        self.pieces.send(
+            piece.into(),
+            Cut { notes: self.budget.notes().collect(), is_over_memory: self.budget.is_over_memory, ..cut },
+        )
     }
 
     fn keep_budget(&mut self) -> Result<()> {
         let cpus = cpus::online(self.settings.plan.cpus.as_deref())?.len();
-        let next = self.budget.after(&self.costs.close(&self.capture, cpus));
+        let next = self.budget.after(&self.costs.close(&mut self.capture, cpus));
         let last = std::mem::replace(&mut self.budget, next);
-        if next.divisor != last.divisor {
-            self.capture.slow_down(next.divisor)?;
-            if next.divisor == 1 {
-                say("note: sampling at the full rate again");
-            }
-        }
-        if next.wait_divisor != last.wait_divisor {
-            self.thin_waits()?;
-            if next.wait_divisor == 1 {
-                say("note: timing every wait again");
+        let back = ["sampling at the full rate again", "timing every wait again", "sampling memory in full again"];
+        for lever in (0..LEVERS).filter(|&lever| next.divisors[lever] != last.divisors[lever]) {
+            self.thin(lever)?;
+            if next.divisors[lever] == 1 {
+                say(&format!("note: {}", back[lever]));
             }
         }
         for note in next.notes().filter(|note| last.notes().all(|old| old != *note)) {
@@ -239,8 +237,15 @@ impl Engine {
         Ok(())
     }
 
-    fn thin_waits(&mut self) -> Result<()> {
-        self.capture.thin_waits(self.budget.wait_divisor, self.settings.interval / LEAST_WINDOWS)
+    /// Has the capture follow one of the budget's divisors.
+    fn thin(&mut self, lever: usize) -> Result<()> {
+        let divisor = self.budget.divisors[lever];
+        match lever {
+            SAMPLING => self.capture.slow_down(divisor)?,
+            WAITS => self.capture.thin_waits(divisor, self.settings.interval / LEAST_WINDOWS)?,
+            _ => self.capture.thin_memory(divisor),
+        }
+        Ok(())
     }
 
     /// Starts anew when a cgroup of the target has been made again, as a restart of a service does. Events and filters
@@ -253,14 +258,13 @@ impl Engine {
         let present = target_cgroups(&self.settings.plan).iter().zip(&now).filter(|(_, id)| id.is_some());
         let target = Target::Cgroups(present.map(|(name, _)| name.clone()).collect());
         match Capture::start(Plan { target, ..self.settings.plan.clone() }) {
-            Ok(mut fresh) => {
+            Ok(fresh) => {
                 self.capture.stop()?;
                 self.cut(Cut::default())?;
-                fresh.slow_down(self.budget.divisor)?;
                 lock(&self.status).retire_programs();
                 (self.costs, self.target_ids) = (Costs::begin(&fresh), now);
                 self.capture = fresh;
-                self.thin_waits()?;
+                (0..LEVERS).try_for_each(|lever| self.thin(lever))?;
                 say("note: a cgroup of the target was made again, and is captured from now on");
             }
             Err(error) => {

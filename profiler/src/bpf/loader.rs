@@ -113,7 +113,13 @@ impl Loader {
                 optional.into_iter().map(|(name, map)| (name.clone(), (map.clone(), OnceLock::new()))).collect();
             let types = code.btf.as_ref().context("the object has no BTF")?.to_bytes();
             let programs = needs.programs.iter().chain(&needs.spare_programs).map(|program| program.name).collect();
-            anyhow::Ok(Self { file, programs, btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?, maps, optional_maps })
+            anyhow::Ok(Self {
+                file,
+                programs,
+                btf: sys::load_btf(&types).context("BPF_BTF_LOAD")?,
+                maps,
+                optional_maps,
+            })
         };
         let loader = make().with_context(|| {
             let otherwise = || "this needs CAP_BPF and CAP_PERFMON, and free memory".into();

@@ -25,6 +25,7 @@ const MOST_COPIES_PER_WALK: usize = MOST_COPIES as usize / 2;
 pub struct RemoteSetup {
     first: Arc<Loader>,
     config: Box<Config>,
+    times_locks: bool,
 }
 
 pub struct RemoteWalker {
@@ -39,13 +40,14 @@ pub struct RemoteWalker {
 }
 
 impl RemoteSetup {
-    pub fn new(kernel: &Kernel) -> Self {
-        Self { first: kernel.object.loader.clone(), config: kernel.config.clone() }
+    pub fn new(kernel: &Kernel, times_locks: bool) -> Self {
+        Self { first: kernel.object.loader.clone(), config: kernel.config.clone(), times_locks }
     }
 
     pub fn load(&self) -> Result<RemoteWalker> {
         let mut needs = Needs::default();
         needs.program(PROGRAM.name).setting("CONFIG", &*self.config).map("STEP_RECENT", RECENT_PAIRS_PER_CPU);
+        needs.setting("WANTS_FUTEX_HINTS", &u8::from(self.times_locks));
         ["SCRATCH", "WINDOWS", "WORKSPACES"].into_iter().for_each(|name| _ = needs.map(name, 1));
         let mut object = Object::from_loader(self.first.remote(&needs)?);
         ["WINDOWS", "WORKSPACES"].into_iter().try_for_each(|name| Slots::open(&object, name)?.fill())?;

@@ -55,6 +55,10 @@ impl Capture {
             self.kernel.wait_for_programs()?;
         }
         let mut drained = self.kernel.drain()?;
+        if pauses {
+            // No sooner, since a wait that has just ended gets its stack a moment later.
+            self.kernel.object.pause();
+        }
         let deltas = early.map_or_else(|| self.meter.take_deltas(true, &self.layout, &self.kernel), Ok)?;
         if last || self.clock.spans_swept.elapsed() >= SWEEP_EVERY {
             self.clock.spans_swept = now;
@@ -147,7 +151,14 @@ impl Capture {
         }
     }
 
-    fn enter(&mut self, drained: &Drained, deltas: &[CounterDelta], swept: Option<&Swept>, wait_scale: u64, now: Instant) {
+    fn enter(
+        &mut self,
+        drained: &Drained,
+        deltas: &[CounterDelta],
+        swept: Option<&Swept>,
+        wait_scale: u64,
+        now: Instant,
+    ) {
         let counters = &self.meter.counters.counters;
         let mut scales = Vec::new();
         for ((counter, delta), unscaled) in counters.iter().zip(deltas).zip(&mut self.unscaled_enabled_ns) {

@@ -20,6 +20,8 @@ pub struct DutyCycle {
     unscaled_since_ns: Option<u64>,
     /// The time that the scaled figures so far stand for ends here.
     covered_ns: u64,
+    /// For how long windows have been open, up to the last scale. Its reader may set it back to 0.
+    pub open_ns: u64,
 }
 
 impl DutyCycle {
@@ -28,7 +30,15 @@ impl DutyCycle {
         let divisor = u64::from(divisor);
         let cycle_ns = ((divisor * WINDOW_NS).min(longest_cycle_ns) / SECOND_NS).max(1) * SECOND_NS;
         let cycle_end_ns = now_ns.next_multiple_of(SECOND_NS);
-        let mut new = Self { divisor, cycle_ns, cycle_end_ns, due_ns: 0, unscaled_since_ns: None, covered_ns: now_ns };
+        let mut new = Self {
+            divisor,
+            cycle_ns,
+            cycle_end_ns,
+            due_ns: 0,
+            unscaled_since_ns: None,
+            covered_ns: now_ns,
+            open_ns: 0,
+        };
         new.plan_window(now_ns, random);
         new
     }
@@ -49,7 +59,9 @@ impl DutyCycle {
     /// The scale for a drain that leaves the window as it is.
     pub fn take_scale(&mut self, now_ns: u64) -> u64 {
         if let Some(since_ns) = &mut self.unscaled_since_ns {
-            self.covered_ns += now_ns.saturating_sub(std::mem::replace(since_ns, now_ns)) * self.divisor;
+            let open_ns = now_ns.saturating_sub(std::mem::replace(since_ns, now_ns));
+            self.open_ns += open_ns;
+            self.covered_ns += open_ns * self.divisor;
         }
         self.divisor
     }
@@ -61,6 +73,7 @@ impl DutyCycle {
         let wanted_ns = self.cycle_end_ns.saturating_sub(self.covered_ns);
         // A sliver of a window must not stand for much of a cycle.
         let scale = ((wanted_ns + open_ns / 2) / open_ns).clamp(1, 2 * self.divisor);
+        self.open_ns += open_ns;
         self.covered_ns += open_ns * scale;
         self.plan_window(now_ns, random);
         scale
@@ -114,6 +127,7 @@ mod tests {
             }
             let (all_ns, scaled_ns) = (now_ns - start_ns, by_half[0] + by_half[1]);
             prop_assert!(scaled_ns.abs_diff(all_ns) < all_ns / 200, "{scaled_ns} of {all_ns}");
+            prop_assert_eq!(cycle.open_ns, open_ns);
             prop_assert!(open_ns < all_ns / u64::from(divisor) + 4000 * 5_000_000);
             prop_assert!(divisor < 8 || by_half[0].abs_diff(by_half[1]) < all_ns / 6, "{by_half:?}");
         }

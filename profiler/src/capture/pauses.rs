@@ -72,6 +72,11 @@ impl Capture {
         Ok(())
     }
 
+    /// If waits are thinned, for how long they have been timed since the last call.
+    pub fn take_time_in_windows(&mut self) -> Option<Duration> {
+        Some(Duration::from_nanos(std::mem::take(&mut self.pauses.as_mut()?.cycle.open_ns)))
+    }
+
     /// Opens the window that is due, or closes the one that is open.
     pub(super) fn switch_window(&mut self) -> Result<()> {
         if self.pauses.as_ref().is_some_and(|pauses| pauses.cycle.is_open()) {
@@ -86,10 +91,7 @@ impl Capture {
 
     fn pause_waits(&mut self) -> Result<()> {
         word!(self.kernel.control, 0, Control, waits_paused).store(1, SeqCst);
-        self.collect(Some(mode::PAUSE))?;
-        // Only now, since a wait that has just ended gets its stack a moment later.
-        self.kernel.object.pause();
-        Ok(())
+        self.collect(Some(mode::PAUSE))
     }
 
     /// Gives the moment from which waits are timed.

@@ -54,10 +54,14 @@ struct Worker {
 }
 
 impl Sleepers {
-    pub fn start(kernel: &Kernel) -> Result<Self> {
+    pub fn start(kernel: &Kernel, times_locks: bool) -> Result<Self> {
         let (note, notes) = mpsc::sync_channel(4);
-        let mut worker =
-            Worker { setup: RemoteSetup::new(kernel), control: kernel.control.clone(), note, reading: Arc::default() };
+        let mut worker = Worker {
+            setup: RemoteSetup::new(kernel, times_locks),
+            control: kernel.control.clone(),
+            note,
+            reading: Arc::default(),
+        };
         Ok(Self { jobs: worker.start()?, worker, notes, stuck: Vec::new() })
     }
 

@@ -22,7 +22,7 @@ use super::{Capture, Clock, Plan, RawInterval, Weight};
 use crate::bpf::{self, Kernel, word};
 use crate::event;
 use crate::perf::{Counters, Request, Sampling};
-use crate::profile::{Profile, rest};
+use crate::profile::{Column, Profile, rest};
 use crate::scope::{Target, cpus};
 use crate::sources::{Description, Members, Source, WALL, resident};
 
@@ -163,8 +163,10 @@ impl Capture {
             }
             files.submit(Job::Processes(scopes.processes(&plan.target)));
         }
-        let sleepers =
-            (config.span_stacks != 0 && kernel.wants("sweep")).then(|| Sleepers::start(&kernel)).transpose()?;
+        let times_locks = plan.latency.iter().any(|source| source.key == Column::LOCK);
+        let sleepers = (config.span_stacks != 0 && kernel.wants("sweep"))
+            .then(|| Sleepers::start(&kernel, times_locks))
+            .transpose()?;
         if plan.cpus.is_some() && plan.samples_memory() {
             notes
                 .push(format!("memory that is first touched on other CPUs than those of -C is {}", rest::UNATTRIBUTED));

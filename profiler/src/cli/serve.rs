@@ -58,7 +58,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = interval, default_value = "15s")]
     interval: Duration,
 
-    /// Take fewer samples, or time fewer waits, when the agent, with its eBPF programs, takes more than this of the watched CPUs
+    /// Thin samples, waits or memory, whichever costs most, when the agent, with its eBPF programs, takes more than this of the watched CPUs
     #[arg(long, value_name = "PERCENT", value_parser = share, default_value = "1")]
     max_overhead: f64,
 
@@ -222,7 +222,8 @@ pub fn run() -> Result<ExitCode> {
     crate::heap::share_between_threads();
     let mut args: Args = settings::gather("serve")?;
     args.tuning.max_stacks.get_or_insert(MAX_STACKS);
-    let fitting = args.max_memory.map_or(STACK_MEMORY, |most| (most / MEMORY_PER_STACK_MEMORY).clamp(1 << 20, STACK_MEMORY));
+    let fitting =
+        args.max_memory.map_or(STACK_MEMORY, |most| (most / MEMORY_PER_STACK_MEMORY).clamp(1 << 20, STACK_MEMORY));
     let stack_memory = *args.tuning.stack_memory.get_or_insert(fitting);
     let mut latency = Source::parse_list(&args.latency.join(",")).map_err(Usage)?;
     latency.extend(args.memory.then(|| Source::implied(&RESIDENT)));

@@ -43,7 +43,8 @@ impl Listing {
         if self.modified.take().is_some_and(|time| Some(time) == modified(directory)) && self.age < LIST_EVERY {
             return Ok(());
         }
-        let entries = fs::read_dir(directory)?.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_ours));
+        let entries =
+            fs::read_dir(directory)?.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_ours));
         let mut sizes: BTreeMap<_, _> =
             entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.len()))).collect();
         let written = self.files.iter().skip(self.files.len().saturating_sub(self.written));

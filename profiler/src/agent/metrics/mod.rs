@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::Budget;
+use super::budget::{Budget, PAGES, SAMPLING, WAITS};
 use super::export::Export;
 use super::{Settings, usage};
 use crate::capture::{Health, RawInterval, StackSamples};
@@ -146,9 +146,14 @@ impl Status {
             .sample(&[], budget.spent);
         text.gauge("overhead_budget_ratio", "The share that --max-overhead allows.").sample(&[], budget.limit);
         text.gauge("sampling_divisor", "What the sampling rate is divided by, to keep within the budget.")
-            .sample(&[], budget.divisor);
-        text.gauge("wait_divisor", "runq, offcpu and wall time are timed for one part in this of the time, and scaled up.")
-            .sample(&[], budget.wait_divisor);
+            .sample(&[], budget.divisors[SAMPLING]);
+        text.gauge(
+            "wait_divisor",
+            "runq, offcpu and wall time are timed for one part in this of the time, and scaled up.",
+        )
+        .sample(&[], budget.divisors[WAITS]);
+        text.gauge("memory_divisor", "How many times more thinly pages are sampled, to keep within the budget.")
+            .sample(&[], budget.divisors[PAGES]);
         text.gauge("memory_budget_bytes", "What --max-memory allows.").sample(&[], budget.limit_bytes);
         text.gauge("over_budget", "The largest cost, while thinning is not enough.");
         budget.culprit.iter().for_each(|culprit| text.sample(&[&label("source", culprit)], 1));

@@ -163,6 +163,7 @@ impl Drain<'_> {
         if let Some(reason) = dropped {
             self.interval.profile.note(format!("some memory is under {}: {reason}", Frame::TABLE_FULL));
         }
+        self.interval.memory_stacks += u64::from(marker.is_none());
         self.interval.sums(key).values[column] += bytes;
     }
 

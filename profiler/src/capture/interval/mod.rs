@@ -64,8 +64,9 @@ pub struct RawInterval {
     pub files_opened: Option<Pending>,
     /// In a capture's last interval, the notes that this work still gives. Otherwise the next drain takes them.
     pub late_notes: Option<Receiver<String>>,
-    /// The stacks that the sources which pause have taken.
+    /// The stacks that the sources which pause have taken, and those at which memory is held.
     pub wait_stacks: u64,
+    pub memory_stacks: u64,
     row_bytes: usize,
     path_bytes: usize,
     /// Of its series.
@@ -125,6 +126,7 @@ impl RawInterval {
             files_opened: None,
             late_notes: None,
             wait_stacks: 0,
+            memory_stacks: 0,
             row_bytes: 0,
             path_bytes: 0,
             cells: 0,

@@ -45,6 +45,8 @@ pub struct Memory {
     /// By pool: the mean of the bytes between two samples, and the largest that it has been in this interval.
     gaps: [u64; 2],
     widest_gaps: [u64; 2],
+    /// By pool: the gap while samples are few.
+    least_gaps: [u64; 2],
     all_checked: Instant,
     /// From the drain that ends the interval.
     reading: Reading,
@@ -74,6 +76,7 @@ impl Memory {
             most_samples: most_samples as usize / (1 + usize::from(live.is_some())),
             gaps,
             widest_gaps: gaps,
+            least_gaps: gaps,
             all_checked: Instant::now(),
             reading: Reading::default(),
         }))
@@ -93,7 +96,7 @@ impl Memory {
                 self.tally.dropped.extend(ledger.thin(*gap, random));
             }
             self.widest_gaps[pool] = self.widest_gaps[pool].max(*gap);
-            if ledger.samples.len() < self.most_samples / 8 && *gap > POOLS[pool].0 {
+            if ledger.samples.len() < self.most_samples / 8 && *gap > self.least_gaps[pool] {
                 *gap /= 2;
             }
         }
@@ -150,7 +153,8 @@ impl Memory {
                 _ => continue,
             };
         }
-        for (gap, (least, what)) in gaps.into_iter().zip(POOLS).filter(|&(gap, (least, _))| gap > least) {
+        let pools = gaps.into_iter().zip(self.least_gaps).zip(POOLS);
+        for ((gap, least), (_, what)) in pools.filter(|&((gap, least), _)| gap > least) {
             let [gap, least] = [gap, least].map(|bytes| amount(bytes, "bytes"));
             profile.note(format!(
                 "--memory-samples was reached, so {what} are sampled more thinly: one in {gap}, not {least}"
@@ -184,6 +188,17 @@ impl Capture {
         self.follow_memory(true)?;
         self.memory.iter_mut().for_each(|memory| _ = memory.tally.close(&memory.reading, PAGE_GAP));
         Ok(())
+    }
+
+    /// Samples pages this many times more thinly, which is a power of two. Each sample then stands for more bytes.
+    pub fn thin_memory(&mut self, divisor: u32) {
+        let Some(memory) = &mut self.memory else { return };
+        let least = PAGE_GAP * u64::from(divisor);
+        let before = std::mem::replace(&mut memory.least_gaps[pool::PAGES], least);
+        // A gap beyond the least is there to bound the number of samples.
+        let gap = if memory.gaps[pool::PAGES] > before { memory.gaps[pool::PAGES].max(least) } else { least };
+        (memory.gaps[pool::PAGES], memory.widest_gaps[pool::PAGES]) = (gap, gap);
+        memory.kernel_side.set_gaps(memory.gaps);
     }
 
     /// Keeps the catalog from forgetting the stacks and cgroups of the memory that is held.

@@ -52,7 +52,8 @@ impl Dwarf {
 
     fn positions_at(&self, address: u64, mut discriminator: u64) -> Option<Vec<Position>> {
         let unit = self.units.context_at(address)?.find_dwarf_and_unit(address).skip_all_loads()?;
-        let (mut frames, mut positions) = (self.units.context_at(address)?.find_frames(address).skip_all_loads().ok()?, Vec::new());
+        let (mut frames, mut positions) =
+            (self.units.context_at(address)?.find_frames(address).skip_all_loads().ok()?, Vec::new());
         while let Some(frame) = frames.next().ok()? {
             (positions.len() <= DEEPEST_INLINING).then_some(())?;
             let (entry, line) = (frame.dw_die_offset?, frame.location?.line.filter(|&line| line > 0)?);
@@ -89,7 +90,9 @@ impl Dwarf {
     fn read_discriminators(&self) -> Vec<(Range<u64>, u64)> {
         let (mut headers, mut ranges) = (self.units.sections.units(), Vec::new());
         while let Ok(Some(header)) = headers.next() {
-            let Some(program) = self.units.sections.unit(header).ok().and_then(|unit| unit.line_program) else { continue };
+            let Some(program) = self.units.sections.unit(header).ok().and_then(|unit| unit.line_program) else {
+                continue;
+            };
             let (mut rows, mut open) = (program.rows(), None);
             while let Ok(Some((_, row))) = rows.next_row() {
                 let ended = open.take().filter(|&(start, _)| start < row.address());

@@ -78,8 +78,17 @@ impl Units {
         let mut rest = self.sections.debug_info.reader().clone();
         rest.skip(header.debug_info_offset()?.0).ok()?;
         let own = rest.split(header.length_including_self()).ok()?;
-        let Sections { debug_abbrev, debug_addr, debug_line, debug_line_str, debug_str, debug_str_offsets, ranges, sup, .. } =
-            &*self.sections;
+        let Sections {
+            debug_abbrev,
+            debug_addr,
+            debug_line,
+            debug_line_str,
+            debug_str,
+            debug_str_offsets,
+            ranges,
+            sup,
+            ..
+        } = &*self.sections;
         let empty = own.range(0..0);
         let alone = Sections {
             debug_info: own.into(),
@@ -92,7 +101,9 @@ impl Units {
             ranges: ranges.clone(),
             // Its strings are needed, but addr2line would parse all of its units.
             sup: match sup {
-                Some(shared) => Some(Arc::new(Sections { debug_str: shared.debug_str.clone(), ..with_nothing(&empty)? })),
+                Some(shared) => {
+                    Some(Arc::new(Sections { debug_str: shared.debug_str.clone(), ..with_nothing(&empty)? }))
+                }
                 None => None,
             },
             ..with_nothing(&empty)?
@@ -140,7 +151,11 @@ mod tests {
     fn a_unit_alone_gives_the_names_that_all_together_do() {
         let folder = tempfile::tempdir().unwrap();
         let helper = "static inline int twice(volatile int *n) { return *n + *n; }";
-        std::fs::write(folder.path().join("a.c"), format!("{helper}\nint other(volatile int *n) {{ return twice(n); }}")).unwrap();
+        std::fs::write(
+            folder.path().join("a.c"),
+            format!("{helper}\nint other(volatile int *n) {{ return twice(n); }}"),
+        )
+        .unwrap();
         let main = format!("{helper}\nint other(volatile int *);\nint main(int n) {{ return twice(&n) * other(&n); }}");
         std::fs::write(folder.path().join("b.c"), main).unwrap();
         for flags in ["-gdwarf-4", "-gdwarf-5", "-flto"] {
