@@ -39,4 +39,5 @@ costs! {
     Wall = "wall",
     Lock = "lock",
     Memory = "memory",
+    Pages = "pages",
 }

@@ -149,8 +149,7 @@ pub fn half() -> u32 {
 #[map]
 static SUCCESSOR: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
-/// Runs the body of a source's program, and times a fraction of its runs if that was asked for. If the program has a
-/// successor, that runs instead.
+/// Runs the body of a source's program, which is [`timed`]. If the program has a successor, that runs instead.
 ///
 /// A uprobe's program needs this tail call even with no successor. Since Linux 6.13 a program that has none may keep its
 /// variables in one area for each CPU. But a uprobe's program can be preempted, and the next thread to run it on that CPU
@@ -159,6 +158,12 @@ static SUCCESSOR: ProgramArray = ProgramArray::with_max_entries(1, 0);
 pub fn run(context: *mut c_void, cost: Cost, body: impl FnOnce() -> Option<()>) {
     // SAFETY: it is the program's context, and a successor is of the same type.
     unsafe { helper::bpf_tail_call(context, (&raw const SUCCESSOR).cast_mut().cast(), 0) };
+    timed(cost, body);
+}
+
+/// Runs `body`, and times a fraction of its runs if that was asked for.
+#[inline(always)]
+pub fn timed<T>(cost: Cost, body: impl FnOnce() -> T) -> T {
     let mut start = 0;
     if config!(timed) != 0
         && let Some(cpu) = this_cpu()
@@ -170,11 +175,12 @@ pub fn run(context: *mut c_void, cost: Cost, body: impl FnOnce() -> Option<()>) 
     }
     // Kept in memory, where the verifier does not tell the two cases apart.
     let start = core::hint::black_box(start);
-    body();
+    let result = body();
     if config!(timed) != 0
         && start != 0
         && let Some(cpu) = this_cpu()
     {
         cpu.timed_ns[cost as usize] += sys::now() - start;
     }
+    result
 }

@@ -74,6 +74,11 @@ impl Capture {
         let wants_drain = self.receive_all_of(&drained);
         let wait_scale = self.pauses.as_mut().map_or(1, |it| it.take_scale(now, pauses));
         self.enter(&drained, &deltas, swept.as_ref(), wait_scale, now);
+        match &swept {
+            Some(swept) if pauses => self.keep_open_at_pause(swept),
+            Some(_) => self.enter_open_at_pause(),
+            None => {}
+        }
         self.note_losses(last);
 
         self.clock.drains_since_sweep += 1;

@@ -18,6 +18,8 @@ pub struct DutyCycle {
     pub due_ns: u64,
     /// While it is open, the time since which no scale has been taken.
     unscaled_since_ns: Option<u64>,
+    /// A part of the open window has had the usual scale. The rest then needs it too, since a sleeper's time for both comes at the end.
+    is_scale_fixed: bool,
     /// The time that the scaled figures so far stand for ends here.
     covered_ns: u64,
     /// For how long windows have been open, up to the last scale. Its reader may set it back to 0.
@@ -36,6 +38,7 @@ impl DutyCycle {
             cycle_end_ns,
             due_ns: 0,
             unscaled_since_ns: None,
+            is_scale_fixed: false,
             covered_ns: now_ns,
             open_ns: 0,
         };
@@ -60,6 +63,7 @@ impl DutyCycle {
     pub fn take_scale(&mut self, now_ns: u64) -> u64 {
         if let Some(since_ns) = &mut self.unscaled_since_ns {
             let open_ns = now_ns.saturating_sub(std::mem::replace(since_ns, now_ns));
+            self.is_scale_fixed = true;
             self.open_ns += open_ns;
             self.covered_ns += open_ns * self.divisor;
         }
@@ -72,14 +76,16 @@ impl DutyCycle {
         let open_ns = now_ns.saturating_sub(self.unscaled_since_ns.take().unwrap_or(now_ns)).max(1);
         let wanted_ns = self.cycle_end_ns.saturating_sub(self.covered_ns);
         // A sliver of a window must not stand for much of a cycle.
-        let scale = ((wanted_ns + open_ns / 2) / open_ns).clamp(1, 2 * self.divisor);
+        let fitting = ((wanted_ns + open_ns / 2) / open_ns).clamp(1, 2 * self.divisor);
+        let scale = if std::mem::take(&mut self.is_scale_fixed) { self.divisor } else { fitting };
         self.open_ns += open_ns;
         self.covered_ns += open_ns * scale;
         self.plan_window(now_ns, random);
         scale
     }
 
-    fn plan_window(&mut self, now_ns: u64, random: u64) {
+    /// Moves on to the next cycle.
+    pub fn plan_window(&mut self, now_ns: u64, random: u64) {
         let start_ns = self.cycle_end_ns.max(now_ns / SECOND_NS * SECOND_NS);
         // After a stall, the time that is missing is given up, so that it does not inflate the windows that follow.
         self.covered_ns = self.covered_ns.max(start_ns.saturating_sub(self.cycle_ns));
@@ -116,12 +122,14 @@ mod tests {
                 now_ns = now_ns.max(cycle.due_ns) + random() % 5_000_000;
                 cycle.open(now_ns);
                 let (opened_ns, closed_ns) = (now_ns, cycle.due_ns + random() % 5_000_000);
-                let mut scaled_ns = 0;
-                if random() % 4 == 0 {
+                let (mut scaled_ns, has_drain) = (0, random() % 4 == 0);
+                if has_drain {
                     now_ns += random() % (closed_ns - opened_ns);
                     scaled_ns += (now_ns - opened_ns) * cycle.take_scale(now_ns);
                 }
-                scaled_ns += (closed_ns - now_ns) * cycle.close(closed_ns, random());
+                let scale = cycle.close(closed_ns, random());
+                prop_assert!(!has_drain || scale == cycle.usual_scale());
+                scaled_ns += (closed_ns - now_ns) * scale;
                 by_half[((opened_ns + closed_ns) / SECOND_NS % 2) as usize] += scaled_ns;
                 (now_ns, open_ns) = (closed_ns, open_ns + closed_ns - opened_ns);
             }

@@ -202,6 +202,11 @@ impl Layout {
         self.readers.iter().position(|reader| reader.is_plain_clock).map(|index| index as u8)
     }
 
+    /// Whether `source` is among those that [pause](Description::pauses).
+    pub fn pauses(&self, source: u8) -> bool {
+        matches!(self.weights.get(usize::from(source)), Some(Some(Weighed { pauses: true, .. })))
+    }
+
     pub fn times_run_queue(&self) -> bool {
         self.blaming().any(|(_, resource)| resource == Resource::Cpu)
     }

@@ -52,6 +52,7 @@ use scopes::Scopes;
 pub use scopes::processes_in;
 use sleepers::Sleepers;
 pub use stacks::{StackSamples, Stacks, Walk};
+use sweep::OpenWait;
 use throttling::Throttling;
 
 /// The least time between drains when a table is filling up.
@@ -74,6 +75,8 @@ pub struct Capture {
     awaited: Awaited,
     /// There are some while waits are timed for only a part of the time.
     pauses: Option<Pauses>,
+    /// During a pause, the waits that were open when it began.
+    open_at_pause: Vec<OpenWait>,
     interval: RawInterval,
     containers: container::Names,
     throttling: Option<Throttling>,

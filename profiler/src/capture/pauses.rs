@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use profiler_common::config::{Config, NO_STACKS};
 use profiler_common::tables::Control;
 use profiler_common::threads::sweep as mode;
 
+use super::Capture;
 use super::duty_cycle::DutyCycle;
-use super::{Capture, sweep};
 use crate::bpf::word;
 
 pub struct Pauses {
@@ -47,11 +48,16 @@ impl Pauses {
 }
 
 impl Capture {
-    /// Whether [`Self::thin_waits`] would save anything. The sweeps must reach every thread, and the switches serve nothing else.
+    /// Whether [`Self::thin_waits`] would save anything, and keep the figures unbiased.
     pub fn can_thin_waits(&self) -> bool {
-        let config = &self.kernel.config;
-        self.layout.spans.iter().any(|span| span.source.description.pauses)
-            && config.reads_at_switch | config.pid_namespace | config.some_cpus == 0
+        let Config { reads_at_switch, pid_namespace, some_cpus, offsets, .. } = *self.kernel.config;
+        let mut pausing = self.layout.weights.iter().flatten().filter(|weighed| weighed.pauses).peekable();
+        // The switches must serve nothing else, and the sweeps must reach every thread and know how old its wait is.
+        reads_at_switch | pid_namespace | some_cpus == 0
+            && ![offsets.task_fair_queue, offsets.task_queued, offsets.task_ran_until].contains(&0)
+            && pausing.peek().is_some()
+            // `runq` and `offcpu` take a stack as a wait begins, so those that began in a pause would have none.
+            && pausing.all(|weighed| !weighed.has_histogram || weighed.threshold == NO_STACKS)
     }
 
     /// Times `runq`, `offcpu` and wall time for one part in `divisor` of the time, and scales them up.
@@ -61,7 +67,12 @@ impl Capture {
             self.pause_waits()?;
         } else if divisor <= 1 && self.pauses.is_some() {
             // What an open window has so far still needs its scale.
-            if is_paused { self.resume_waits().map(drop) } else { self.collect(None) }?;
+            if is_paused {
+                self.kernel.object.resume()?;
+                self.resume_waits()?;
+            } else {
+                self.collect(None)?;
+            }
         }
         let began = Instant::now();
         let began_ns = self.clock.interval_until(began).end_ns;
@@ -82,9 +93,18 @@ impl Capture {
         if self.pauses.as_ref().is_some_and(|pauses| pauses.cycle.is_open()) {
             return self.pause_waits();
         }
-        let opened = self.resume_waits()?;
-        if let Some(pauses) = &mut self.pauses {
-            pauses.cycle.open(pauses.ns(opened));
+        let opened = match self.kernel.object.resume() {
+            Ok(()) => Some(self.resume_waits()?),
+            Err(error) => {
+                self.kernel.object.pause();
+                self.interval.profile.note(format!("waits were not timed for a while: {error:#}"));
+                None
+            }
+        };
+        match (&mut self.pauses, opened) {
+            (Some(pauses), Some(opened)) => pauses.cycle.open(pauses.ns(opened)),
+            (Some(pauses), None) => pauses.cycle.plan_window(pauses.ns(Instant::now()), random()),
+            (None, _) => {}
         }
         Ok(())
     }
@@ -94,14 +114,9 @@ impl Capture {
         self.collect(Some(mode::PAUSE))
     }
 
-    /// Gives the moment from which waits are timed.
+    /// Gives the moment from which waits are timed. The programs must be attached.
     fn resume_waits(&mut self) -> Result<Instant> {
-        if self.plan.span_stacks {
-            // `runq` and `offcpu` take a stack as a wait begins, so those that began in the pause have none.
-            let mut swept = self.sweep(mode::LIST)?;
-            self.await_stacks(&mut swept, sweep::BRIEFLY);
-        }
-        self.kernel.object.resume()?;
+        self.open_at_pause.clear();
         word!(self.kernel.control, 0, Control, waits_paused).store(0, SeqCst);
         let opened = Instant::now();
         self.clock.threads_swept = opened;

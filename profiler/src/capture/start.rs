@@ -216,6 +216,7 @@ impl Capture {
             memory,
             awaited,
             pauses: None,
+            open_at_pause: Vec::new(),
             interval,
             containers,
             throttling,

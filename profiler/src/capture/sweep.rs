@@ -29,6 +29,14 @@ const MOST_WALKS: u64 = 3;
 const MOST_LISTS: usize = 50;
 const INTERRUPTS: usize = 8;
 
+/// A wait that has not ended, for one of the sources that time it.
+#[derive(Clone, Copy)]
+pub struct OpenWait {
+    cgroup: u64,
+    source: u8,
+    age_ns: u64,
+}
+
 /// What a sweep has found.
 #[derive(Default)]
 pub struct Swept {
@@ -83,7 +91,21 @@ impl Capture {
         let mut swept = self.sweep(sweep::COUNT)?;
         self.await_stacks(&mut swept, most);
         swept.enter(&mut self.entry(&[], Instant::now()));
+        self.enter_open_at_pause();
         Ok(())
+    }
+
+    /// Keeps the open waits of a sweep that has paused their sources. No other sweep tells of them until the pause ends.
+    pub(super) fn keep_open_at_pause(&mut self, swept: &Swept) {
+        let pauses = |wait: &OpenWait| self.layout.pauses(wait.source);
+        self.open_at_pause = swept.open_waits().filter(pauses).collect();
+    }
+
+    /// Adds those to what a sweep during the pause has entered.
+    pub(super) fn enter_open_at_pause(&mut self) {
+        let waits = self.open_at_pause.clone();
+        let mut entry = self.entry(&[], Instant::now());
+        waits.into_iter().for_each(|wait| entry.add_open_wait(wait.cgroup, wait.source, wait.age_ns));
     }
 
     fn has_final_stack(&mut self, report: &Report) -> bool {
@@ -172,10 +194,22 @@ fn parts(report: &Report) -> impl Iterator<Item = &profiler_common::threads::Par
     report.parts.iter().take(report.part_count as usize)
 }
 
+fn sources(part: &profiler_common::threads::Part) -> impl Iterator<Item = u8> {
+    (0..u64::BITS as u8).filter(|source| part.sources >> source & 1 != 0)
+}
+
 impl Swept {
+    fn open_waits(&self) -> impl Iterator<Item = OpenWait> {
+        let parts = self.reports.iter().flat_map(|report| parts(report).map(move |part| (report.key.cgroup, part)));
+        parts.flat_map(|(cgroup, part)| {
+            sources(part).map(move |source| OpenWait { cgroup, source, age_ns: part.age_ns })
+        })
+    }
+
     /// Adds the time that was taken to the interval, and puts the open waits in place of those of the last sweep.
     pub fn enter(&self, entry: &mut Drain) {
         entry.interval.profile.cgroups.values_mut().for_each(|cgroup| cgroup.open.clear());
+        self.open_waits().for_each(|wait| entry.add_open_wait(wait.cgroup, wait.source, wait.age_ns));
         for (report, part) in self.reports.iter().flat_map(|report| parts(report).map(move |part| (report, part))) {
             let mut key = RowKey { kernel: part.kernel, ..report.key };
             if part.kind == part::OPEN && key.kind != kind::STACK && part.ns >= NOTED_NS {
@@ -189,8 +223,7 @@ impl Swept {
             key.page = if part.age_ns == 0 { 0 } else { u16::from(bucket::page(part.age_ns)) + 1 };
             let spread =
                 if part.kind == part::OPEN { entry.slices.last(part.ns) } else { entry.slices.since_last_drain() };
-            for source in (0..u64::BITS as u8).filter(|source| part.sources >> source & 1 != 0) {
-                entry.add_open_wait(key.cgroup, source, part.age_ns);
+            for source in sources(part) {
                 let sums = Sums { weight: part.ns, ..Sums::default() };
                 entry.add_row(&Row { key: RowKey { source, ..key }, sums, ..Row::default() }, 0, &spread);
             }

@@ -89,16 +89,25 @@ fn may_have_samples(first: Page, order: u32) -> bool {
 pub fn page_allocated(context: RawTracePointContext) -> i32 {
     let context = context.as_ptr();
     let (page, order) = (Page(sys::argument(context, 0)), sys::argument::<u64>(context, 1) as u32 & 31);
-    if !is_for_userspace(sys::argument(context, 2)) || page.0 == 0 {
-        return 0;
+    if !maps::timed(Cost::Pages, || passes(page, order, sys::argument(context, 2))) {
+        maps::run(context, Cost::Memory, || sample(context, page, order));
     }
-    let (Some(countdown), bytes) = (COUNTDOWNS.at(0), Page::bytes() << order) else { return 0 };
-    if countdown.bytes_left >= bytes && order < moves::LEAST_COLLAPSED_ORDER && !may_have_samples(page, order) {
-        countdown.bytes_left -= bytes;
-        return 0;
-    }
-    maps::run(context, Cost::Memory, || sample(context, page, order));
     0
+}
+
+/// Whether an allocation needs no more than to be counted down, which is then done.
+#[inline(always)]
+fn passes(page: Page, order: u32, flags: u64) -> bool {
+    if !is_for_userspace(flags) || page.0 == 0 {
+        return true;
+    }
+    let (Some(countdown), bytes) = (COUNTDOWNS.at(0), Page::bytes() << order) else { return true };
+    let passes =
+        countdown.bytes_left >= bytes && order < moves::LEAST_COLLAPSED_ORDER && !may_have_samples(page, order);
+    if passes {
+        countdown.bytes_left -= bytes;
+    }
+    passes
 }
 
 #[inline(always)]
@@ -182,7 +191,7 @@ impl Loop for DuePages {
 pub fn page_freed(context: RawTracePointContext) -> i32 {
     let context = context.as_ptr();
     let (page, order) = (Page(sys::argument(context, 0)), sys::argument::<u64>(context, 1) as u32 & 31);
-    if may_have_samples(page, order) {
+    if maps::timed(Cost::Pages, || may_have_samples(page, order)) {
         maps::run(context, Cost::Memory, || {
             // An anonymous page keeps its mapping until just after this. Any other has lost it, or never had one.
             release_pages(page.0, order, if page.is_anonymous() { event::MOVED } else { why_unused(page) });

@@ -40,7 +40,8 @@ struct Due {
     /// By state.
     ns: [u64; 3],
     kernel: u64,
-    /// The [`position`] of the task during the wait.
+    /// The address of the task, and its [`position`] during the wait.
+    task: u64,
     position: u64,
 }
 
@@ -128,6 +129,7 @@ fn arrive(task: Task, cpu: &mut Cpu, now: u64) -> Option<()> {
     end_wait(account, cpu, runnable_ns);
     if cpu.due.is_some() {
         (cpu.due.kernel, cpu.due.position) = (stack::in_kernel(task), position(task));
+        cpu.due.task = task.0.address();
         if sys::load(&account.plan) != plan::AT_RETURN {
             charge_arrival(task, account.user);
         }
@@ -185,6 +187,11 @@ fn end_wait(account: &mut Account, cpu: &mut Cpu, runnable_ns: u64) {
 extern "C" fn settle_due(user: u64) -> u64 {
     let Some(Cpu { due, .. }) = WALL_CPUS.at(0).filter(|cpu| cpu.due.is_some()) else { return 0 };
     let task = Task::current();
+    // The task has left the CPU unseen, as in a pause.
+    if due.task != task.0.address() {
+        (due.ns[RUNNABLE as usize], due.ns[BLOCKED as usize]) = (0, 0);
+        return 0;
+    }
     let mut key = sums::key(0, task.place().cgroup());
     task.describe(&mut key);
     // As after `execve`.

@@ -185,6 +185,7 @@ impl Budget {
                 USERSPACE => ("the agent's own process", "scrape and export less often"),
                 "sampling" | "tracepoints" => ("the events of -e", "choose rarer ones"),
                 "scheduler" => ("context switches, for runq, offcpu or a group's members", "leave those out"),
+                "memory" | "pages" => ("the pages that the host hands out, for --memory", "leave that out"),
                 _ => ("a source of --latency", "narrow it or leave it out"),
             };
             format!(

@@ -46,13 +46,9 @@ impl Drain<'_> {
         if self.scales[counter] == 1.0 { value } else { (value as f64 * self.scales[counter]).round() as u64 }
     }
 
-    fn pauses(&self, source: u8) -> bool {
-        matches!(self.layout.weights.get(usize::from(source)), Some(Some(Weighed { pauses: true, .. })))
-    }
-
     /// What makes up for the pauses of `source`.
     fn scale_of(&self, source: u8) -> u64 {
-        if self.pauses(source) { self.wait_scale } else { 1 }
+        if self.layout.pauses(source) { self.wait_scale } else { 1 }
     }
 
     /// Counts one more wait of `source` that is open in the cgroup `id`.
@@ -111,7 +107,7 @@ impl Drain<'_> {
                 }) += samples;
             }
         }
-        self.interval.wait_stacks += if self.pauses(row.key.source) { row.sums.samples } else { 0 };
+        self.interval.wait_stacks += if self.layout.pauses(row.key.source) { row.sums.samples } else { 0 };
         let fates = &mut self.interval.profile.samples;
         match dropped.filter(|_| samples > 0) {
             Some(reason) => *fates.dropped.entry(reason.into()).or_default() += samples,

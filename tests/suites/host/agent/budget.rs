@@ -103,6 +103,8 @@ fn a_storm_of_switches_is_thinned_and_short_and_long_waits_keep_their_totals() {
             near("a long sleep", waits["sum"].as_f64().unwrap() / waits["count"].as_f64().unwrap(), 0.35e9, 0.1);
         }
     }
+    let open = &profile.cgroup(long.path())["histograms"]["offcpu"]["open"];
+    assert!(open.as_u64().is_some_and(|open| (SLEEPERS * 8 / 10..=SLEEPERS).contains(&open)), "{open}");
     let is_asleep = |stack: &Stack| stack.cgroup == long.path() && stack.leaf() == "[blocked]";
     let in_main = profile.sum("wall", |stack| is_asleep(stack) && stack.has("main"));
     assert!(in_main * 10 > profile.sum("wall", is_asleep) * 8, "{in_main}");

@@ -14,6 +14,8 @@ use gimli::{AbbreviationsCacheStrategy, Reader as _, Section, UnitHeader};
 use super::Reader;
 
 type Sections = gimli::Dwarf<Reader>;
+/// Code, with the index of its unit, in rising order.
+type UnitRanges = Vec<(Range<u64>, usize)>;
 
 /// The forms by which an entry refers to one in another unit.
 const FOREIGN_REFERENCES: [gimli::DwForm; 6] = [
@@ -34,17 +36,15 @@ struct Unit {
 pub struct Units {
     pub sections: Arc<Sections>,
     units: Vec<Unit>,
-    /// Code, with the index of its unit, in rising order. It is empty unless every unit is listed.
-    ranges: Vec<(Range<u64>, usize)>,
+    /// It is empty unless every unit is listed.
+    ranges: UnitRanges,
     together: OnceCell<gimli::Result<Context<Reader>>>,
 }
 
 impl Units {
     pub fn new(mut sections: Sections) -> gimli::Result<Self> {
         let (units, ranges) = index(&sections).unwrap_or_default();
-        if ranges.is_empty() {
-            sections.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
-        }
+        sections.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
         let new = Self { sections: Arc::new(sections), units, ranges, together: OnceCell::new() };
         if new.ranges.is_empty() {
             new.together()?;
@@ -90,7 +90,7 @@ impl Units {
             ..
         } = &*self.sections;
         let empty = own.range(0..0);
-        let alone = Sections {
+        let mut alone = Sections {
             debug_info: own.into(),
             debug_abbrev: debug_abbrev.clone(),
             debug_addr: debug_addr.clone(),
@@ -108,6 +108,7 @@ impl Units {
             },
             ..with_nothing(&empty)?
         };
+        alone.abbreviations_cache.set::<Reader>(header.debug_abbrev_offset(), abbreviations);
         Context::from_dwarf(alone).ok()
     }
 }
@@ -117,7 +118,7 @@ fn with_nothing(empty: &Reader) -> Option<Sections> {
 }
 
 /// The compilation units and their code, if `.debug_aranges` lists each and no two have the same code. clang writes no such list.
-fn index(sections: &Sections) -> Option<(Vec<Unit>, Vec<(Range<u64>, usize)>)> {
+fn index(sections: &Sections) -> Option<(Vec<Unit>, UnitRanges)> {
     let (mut units, mut unlisted, mut headers) = (Vec::new(), HashMap::new(), sections.units());
     while let Some(header) = headers.next().ok()? {
         if matches!(header.type_(), gimli::UnitType::Compilation | gimli::UnitType::Skeleton(_)) {
@@ -145,7 +146,6 @@ mod tests {
     use std::process::Command;
 
     use super::super::{Dwarf, Part};
-    use super::*;
 
     #[test]
     fn a_unit_alone_gives_the_names_that_all_together_do() {
