@@ -29,7 +29,7 @@ fn main() {
     javac.args(["--release", "11", "-encoding", "UTF-8", "-Xlint:all", "-Werror", "-d"]).arg(out.join("java"));
     run(javac
         .args(["Allocations", "Cart", "Scenes", "Waits"].map(|class| format!("workloads/java/com/shop/{class}.java"))));
-    for folder in ["python", "python/shop", "node", "node/shop", "ruby", "ruby/shop", "php", "php/shop"] {
+    for folder in ["jobs", "python", "python/shop", "node", "node/shop", "ruby", "ruby/shop", "php", "php/shop"] {
         fs::create_dir_all(out.join(folder)).expect("a folder for scripts");
         for script in fs::read_dir(Path::new("workloads").join(folder)).expect("a folder of scripts").flatten() {
             if script.path().is_file() {

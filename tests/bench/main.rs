@@ -5,9 +5,12 @@
 #[allow(dead_code, reason = "the page's tests use the rest")]
 #[path = "../suites/host/browser.rs"]
 mod browser;
+mod budget;
 mod emulated;
 mod measure;
 mod memory;
+mod realistic;
+mod receivers;
 mod runtimes;
 mod sampling;
 mod scale;
@@ -15,8 +18,12 @@ mod servers;
 mod slices;
 mod switches;
 mod waits;
+mod watch;
 
-const ON_THE_HOST: [(&str, fn()); 16] = [
+const ON_THE_HOST: [(&str, fn()); 20] = [
+    ("host", realistic::alone),
+    ("storms", budget::storms),
+    ("bystanders", budget::bystanders),
     ("sample", sampling::time_per_sample),
     ("start", sampling::start_up),
     ("derive", sampling::deriving_rules),
@@ -29,12 +36,14 @@ const ON_THE_HOST: [(&str, fn()); 16] = [
     ("memory", memory::all),
     ("crowd", scale::crowd),
     ("growth", scale::growth),
+    ("idle", scale::idle_containers),
     ("page", scale::page),
     ("slices", slices::all),
     ("frames", runtimes::time_per_frame),
     ("services", runtimes::services),
 ];
-const IN_GUESTS: [(&str, fn()); 2] = [("instructions", emulated::instructions), ("maps", emulated::map_memory)];
+const IN_GUESTS: [(&str, fn()); 3] =
+    [("otel", realistic::beside_otel), ("instructions", emulated::instructions), ("maps", emulated::map_memory)];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).collect();

@@ -24,6 +24,10 @@ impl Rounds {
     pub fn median(&self) -> f64 {
         self.0[self.0.len() / 2]
     }
+
+    pub fn highest(&self) -> f64 {
+        self.0[self.0.len() - 1]
+    }
 }
 
 impl fmt::Display for Rounds {
@@ -129,15 +133,19 @@ impl Tool {
         }
     }
 
-    /// Takes note of its memory, and says whether it is still running.
+    /// Takes note of its memory and its objects, and says whether it is still running.
     pub fn observe(&mut self) -> bool {
-        self.peak_rss = self.peak_rss.max(self.memory("VmHWM:"));
-        // This resets the high-water marks, so that peaks of different moments are not added up.
-        self.cgroup.pids().into_iter().for_each(|pid| _ = fs::write(format!("/proc/{pid}/clear_refs"), "5"));
         let objects = Objects::of(self.process.id());
         if objects.runs >= self.objects.runs && objects.map_bytes >= self.objects.map_bytes {
             self.objects = objects;
         }
+        self.observe_memory()
+    }
+
+    pub fn observe_memory(&mut self) -> bool {
+        self.peak_rss = self.peak_rss.max(self.memory("VmHWM:"));
+        // This resets the high-water marks, so that peaks of different moments are not added up.
+        self.cgroup.pids().into_iter().for_each(|pid| _ = fs::write(format!("/proc/{pid}/clear_refs"), "5"));
         self.process.try_wait().unwrap().inspect(|status| assert!(status.success(), "a tool failed")).is_none()
     }
 
@@ -147,11 +155,28 @@ impl Tool {
         self.cgroup.pids().into_iter().filter_map(each).sum::<f64>() * 1024.0
     }
 
+    /// How often the threads that it has now have gone to sleep, and so been woken.
+    pub fn wake_ups(&self) -> f64 {
+        let tasks = self.cgroup.pids().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten();
+        let statuses = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+        statuses.filter_map(|status| field(&status, "voluntary_ctxt_switches:")).sum()
+    }
+
+    /// All that the kernel has allocated for it, which is mostly maps. It needs the memory controller on cgroup v2, as guests have.
+    pub fn kernel_memory(&self) -> f64 {
+        field(&fs::read_to_string(self.cgroup.dir().join("memory.stat")).unwrap(), "kernel ").unwrap()
+    }
+
     /// User and system time.
     pub fn cpu_seconds(&self) -> f64 {
-        let stat = fs::read_to_string(self.cgroup.dir().join("cpu.stat")).expect("cgroup v2, for CPU time");
-        field(&stat, "usage_usec").unwrap() / 1e6
+        cpu_seconds(self.cgroup.path())
     }
+}
+
+/// The user and system time of the cgroup at `path`.
+pub fn cpu_seconds(path: &str) -> f64 {
+    let stat = fs::read_to_string(Cgroup::mount().join(&path[1..]).join("cpu.stat")).expect("cgroup v2, for CPU time");
+    field(&stat, "usage_usec").unwrap() / 1e6
 }
 
 /// A script for `unshare -m sh -c` that runs its arguments with tracefs mounted, which the peers need.

@@ -5,15 +5,16 @@ use std::io::Write;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use profiler_tests::{Cgroup, workload};
+use profiler_tests::{Cgroup, Gated, workload};
 
 use crate::browser::Browser;
-use crate::measure::{MB, Objects, Rounds, Tool, table};
+use crate::measure::{MB, Objects, Rounds, Tool, table, time_programs};
 use crate::servers::Agent;
 use crate::switches::ring;
+use crate::watch::watch;
 
 /// Sets a ring going without waiting for its end.
-fn let_run(ring: &mut profiler_tests::Gated) {
+fn let_run(ring: &mut Gated) {
     ring.0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
 }
 
@@ -86,10 +87,47 @@ pub fn growth() {
             &format!("exec $PROFILER_BIN record -e faults -c 1 -G {} -o x.pb.gz sh paths 2>/dev/null", cgroup.path()),
         )
     });
+    compare("`serve`, 10 to 100 containers, each a process with 500 stacks of its own", 3, |size| {
+        let parent = Cgroup::new("growth");
+        let flags = "-e faults -c 1 --max-overhead 100 --interval 1h --output-dir files";
+        let mut agent = Agent::start(&format!("-G {} {flags}", parent.path()));
+        for index in 0..10 * size {
+            let cgroup = parent.child(&index.to_string());
+            // Each copy is another file, and so has other frames.
+            let program = agent.folder.path().join(index.to_string());
+            std::fs::copy(workload("paths"), &program).unwrap();
+            Gated::start(cgroup.command(program).args(["500", "20", "0"])).work();
+            agent.tool.observe();
+        }
+        agent.tool.process.signal(libc::SIGTERM);
+        Tool::finish(std::slice::from_mut(&mut agent.tool));
+        agent.tool
+    });
     let redis = crate::servers::Redis::start();
     compare("`record` of redis at 999 Hz, 1.5 to 15 s", 3, |size| {
         capture(format!("record -F 999 --duration {}ms -G {}", 1500 * size, redis.cgroup.path()))
     });
+}
+
+/// One agent watches a container whose process sleeps, and another a thousand.
+pub fn idle_containers() {
+    const SECONDS: u64 = 30;
+    const MANY: u32 = 1000;
+    let (_timing, parents) = (time_programs(), [1, MANY].map(|count| (Cgroup::new("idle"), count)));
+    let _sleepers = parents.each_ref().map(|(parent, count)| ring(parent, *count, *count, 1, 0));
+    table("`serve` with | One idle container, % of a core | A thousand | Each further one, µs a second | And kB");
+    for flags in ["", "--wall --memory --latency runq"] {
+        let start =
+            |(parent, _): &(Cgroup, u32)| Agent::start(&format!("-G {} --output-dir files {flags}", parent.path()));
+        let mut agents = parents.each_ref().map(start);
+        watch(&mut agents, None, 20);
+        let used = watch(&mut agents, None, SECONDS);
+        let [one, many] = [0, 1].map(|index| used[index].cpu() / SECONDS as f64);
+        let [few_bytes, bytes] =
+            [0, 1].map(|index| used[index].rss.median() + Objects::of(agents[index].tool.process.id()).map_bytes);
+        let [each_us, each_kb] = [(many - one) * 1e6, (bytes - few_bytes) / 1e3].map(|all| all / f64::from(MANY - 1));
+        println!("| `{flags}` | {:.3} | {:.3} | {each_us:.2} | {each_kb:.0} |", 100.0 * one, 100.0 * many);
+    }
 }
 
 /// Stacks of 20 frames among 2,000 functions that branch as a program's do: little near the root, much near the leaves.

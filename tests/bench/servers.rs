@@ -2,10 +2,11 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use profiler_tests::{Cgroup, Guard, Run, free_port, wait_for_port};
+use profiler_tests::{Cgroup, Guard, Metrics, Run, free_port, wait_for_port, wait_until};
 use tempfile::TempDir;
 
 use crate::measure::{MB, Objects, Rounds, Tool, field, table, time_programs};
@@ -104,11 +105,32 @@ pub struct Agent {
 impl Agent {
     /// Its stderr goes to `log` in its folder.
     pub fn start(flags: &str) -> Self {
+        Self::of_build("$PROFILER_BIN", flags)
+    }
+
+    pub fn of_build(program: &str, flags: &str) -> Self {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
-        let tool =
-            Tool::start(folder.path(), &format!("exec $PROFILER_BIN serve --listen 127.0.0.1:{port} {flags} 2> log"));
-        wait_for_port(port);
+        let mut tool =
+            Tool::start(folder.path(), &format!("exec {program} serve --listen 127.0.0.1:{port} {flags} 2> log"));
+        wait_until("the agent is capturing", || {
+            std::thread::sleep(Duration::from_millis(40));
+            tool.observe_memory();
+            std::fs::read_to_string(folder.path().join("log")).is_ok_and(|log| log.contains("listening on"))
+        });
         Self { tool, port, folder }
+    }
+
+    /// The sum of the series of a metric.
+    pub fn metric(&self, name: &str) -> f64 {
+        Metrics(self.scrape().1).sum(name, &[])
+    }
+
+    /// The files in `files` of its folder, oldest first.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let entries = self.folder.path().join("files").read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let mut files = Vec::from_iter(entries.filter(|path| path.extension().is_some_and(|ending| ending == "gz")));
+        files.sort();
+        files
     }
 
     /// The milliseconds that a scrape takes, and its text.

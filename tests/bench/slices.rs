@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
@@ -18,13 +18,6 @@ use crate::servers::Agent;
 const FILES_IN_A_DAY: f64 = 5760.0;
 /// Each pair differs only in its slices. The last takes as many samples as ten busy CPUs would give.
 const AGENTS: [&str; 5] = ["--slice off", "", "--slice off --latency runq", "--latency runq", "-F 495"];
-
-fn files(agent: &Agent) -> Vec<PathBuf> {
-    let entries = agent.folder.path().join("files").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let mut files = Vec::from_iter(entries.filter(|path| path.extension().is_some_and(|ending| ending == "gz")));
-    files.sort();
-    files
-}
 
 pub fn all() {
     const INTERVALS: usize = 12;
@@ -47,7 +40,7 @@ pub fn all() {
     let mut without = [f64::NAN; 2];
     for (index, (agent, flags)) in agents.iter().zip(AGENTS).enumerate() {
         let [own, programs] = [0, 1].map(|part| 100.0 * (after[index][part] - before[index][part]) / seconds);
-        let sizes = files(agent).into_iter().rev().take(INTERVALS).map(|file| file.metadata().unwrap().len() as f64);
+        let sizes = agent.files().into_iter().rev().take(INTERVALS).map(|file| file.metadata().unwrap().len() as f64);
         let figures = [own + programs, sizes.sum::<f64>() / INTERVALS as f64];
         let [of_cpu, of_size] =
             [0, 1].map(|it| if index % 2 == 1 { format!("{:.2}", figures[it] / without[it]) } else { String::new() });
@@ -55,7 +48,7 @@ pub fn all() {
         println!("| `{flags}` | {own:.2} | {programs:.2} | {of_cpu} | {kilobytes:.0} | {of_size} | {day:.2} |");
         without = figures;
     }
-    let minute = Vec::from_iter(files(&agents[1]).into_iter().rev().take(4).map(|file| fs::read(file).unwrap()));
+    let minute = Vec::from_iter(agents[1].files().into_iter().rev().take(4).map(|file| fs::read(file).unwrap()));
     drop((agents, timing, loads, services));
     println!();
     a_day(&minute);

@@ -13,6 +13,7 @@ mod process;
 mod profile;
 pub mod runtimes;
 pub mod services;
+pub mod soak;
 pub mod sources;
 mod stacks;
 mod test_pmu;

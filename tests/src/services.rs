@@ -1,6 +1,7 @@
-//! A service on a real framework for each runtime, in a container, with load from `wrk`.
+//! A service on a real framework for each runtime, in a container, with load from `wrk`. There are also redis and a stream of jobs.
 
 use std::fs;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
@@ -21,7 +22,8 @@ impl Service {
     /// The application is at `/srv`, which the host lacks. It shares the host's network, and listens on loopback.
     fn start(command: &str, port: u16, mut mounts: Vec<serde_json::Value>) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
-        mounts.extend(["/usr", "/bin", "/lib", "/lib64", "/etc"].map(|path| Container::bind(path, path, "ro")));
+        let system = ["/usr", "/bin", "/lib", "/lib64", "/etc"].into_iter().filter(|path| Path::new(path).exists());
+        mounts.extend(system.map(|path| Container::bind(path, path, "ro")));
         mounts.push(Container::bind(&folder, "/out", "rw"));
         let container =
             Container::start("runc", &Vec::from_iter(command.split_whitespace()), mounts, &["pid", "mount"]);
@@ -90,6 +92,22 @@ impl Service {
         let mut nginx = Command::new("nginx");
         nginx.arg("-p").arg(service.folder.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
         Self { _front: Some(Guard::spawn(&mut nginx)), ..service }
+    }
+
+    /// Gives the load too.
+    pub fn busy_redis() -> (Self, Guard) {
+        let port = free_port();
+        let command = format!("/usr/bin/redis-server --bind 127.0.0.1 --port {port} --dir /tmp --save 86400 1");
+        let service = Self::start(&command, port, Vec::new());
+        wait_for_port(port);
+        let load =
+            ["-p", &port.to_string(), "-c", "4", "-P", "64", "-r", "100000", "-t", "set", "-n", "2000000000", "-q"];
+        (service, Guard::spawn(Command::new("redis-benchmark").args(load).stdout(Stdio::null())))
+    }
+
+    /// Short-lived processes, without end. It listens on no port.
+    pub fn jobs() -> Self {
+        Self::start("/bin/sh /srv/jobs.sh", 0, vec![Container::bind(workload_folder("jobs"), "/srv", "ro")])
     }
 
     /// Keeps it busy from when it listens.

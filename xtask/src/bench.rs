@@ -12,7 +12,10 @@ use crate::process::{Checked, as_root};
 use crate::vm::{Guest, Machine, debian};
 use crate::{dist, ebpf, files, runtimes, tools};
 
-const ROWS: [&str; 18] = [
+const ROWS: [&str; 23] = [
+    "host",
+    "storms",
+    "bystanders",
     "sample",
     "start",
     "derive",
@@ -25,12 +28,14 @@ const ROWS: [&str; 18] = [
     "memory",
     "crowd",
     "growth",
+    "idle",
     "page",
     "slices",
     "frames",
     "services",
     "maps",
     "instructions",
+    "otel",
 ];
 
 #[derive(clap::Args)]
@@ -47,9 +52,13 @@ pub struct Args {
     #[arg(long)]
     wide: bool,
 
-    /// Another build of profiler, such as the last release, for `sample` and `wall` to measure in the same run
+    /// Another build of profiler, such as the last release, for `host`, `sample` and `wall` to measure in the same run
     #[arg(long, value_name = "BINARY")]
     against: Option<PathBuf>,
+
+    /// The OpenTelemetry eBPF profiler, built for arm64. Without it, `otel` is left out
+    #[arg(long, value_name = "BINARY")]
+    otel: Option<PathBuf>,
 }
 
 /// The profiler as it is shipped, and a binary or test of `tests`, which need not be fast.
@@ -65,13 +74,16 @@ pub struct SoakArgs {
 
 pub fn soak(args: &SoakArgs) -> Result<()> {
     ebpf::refresh()?;
-    let (profiler, suite) = build(Arch::HOST, ["--test", "host"])?;
-    let variables =
-        [("PROFILER_BIN", profiler.into()), ("PROFILER_SOAK_SECONDS", (args.minutes * 60).to_string().into())];
-    as_root(suite.executable("host")?, &variables).args(["--nocapture", "soak::"]).run_as_is()
+    tools::install_all()?;
+    let (profiler, suite) = build(Arch::HOST, ["--test", "runtimes"])?;
+    let mut variables = runtimes::on_host(false)?;
+    variables
+        .extend([("PROFILER_BIN", profiler.into()), ("PROFILER_SOAK_SECONDS", (args.minutes * 60).to_string().into())]);
+    as_root(suite.executable("runtimes")?, &variables).args(["--nocapture", "--ignored", "soak::"]).run_as_is()
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    ensure!(args.otel.is_some() || !args.rows.iter().any(|row| row == "otel"), "`otel` needs --otel BINARY");
     tools::install_all()?;
     ebpf::refresh()?;
     let rows: Vec<_> =
@@ -94,6 +106,13 @@ pub fn main(args: &Args) -> Result<()> {
         let machine = machine(&Guest::ARM_6_12, 1)?;
         add_perf(&machine)?;
         run(machine, "chmod +x /bin/perf; export LD_LIBRARY_PATH=/perf", "instructions")?;
+    }
+    if let Some(otel) = args.otel.as_ref().filter(|_| rows.contains(&"otel")) {
+        let mut machine = machine(&Guest::ARM_6_12, 1)?;
+        (machine.memory_gib, machine.timeout) = (4, Duration::from_secs(3 * 3600));
+        machine.image.add_as(otel, Path::new("/bin/otel"))?;
+        let set_up = runtimes::add_services_to_guest(&machine.image, Guest::ARM_6_12.arch())?;
+        run(machine, &format!("{set_up}export PROFILER_OTEL=/bin/otel"), "otel")?;
     }
     Ok(())
 }

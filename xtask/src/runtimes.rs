@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -55,9 +55,14 @@ pub fn on_host(is_wide: bool) -> Result<Vec<(&'static str, OsString)>> {
         ("PROFILER_UNKNOWN_PHP", tools::conda_program("php=8.0", "php")?.into()),
         ("PROFILER_UNKNOWN_PYTHON", tools::conda_program("python=3.8", "python")?.into()),
         ("PROFILER_UNKNOWN_JAVA", tools::conda_program("openjdk=8", "java")?.into()),
-        ("PROFILER_DJANGO", tools::python_programs("django", &DJANGO_PACKAGES)?.join("..").into()),
+        ("PROFILER_DJANGO", django()?.into()),
         ("PROFILER_SPRING", spring()?.into()),
     ])
+}
+
+/// The virtual environment of the Django site.
+fn django() -> Result<PathBuf> {
+    Ok(tools::python_programs("django", &DJANGO_PACKAGES)?.join(".."))
 }
 
 /// The folder with the Spring Boot service, built as `service.jar`, and with async-profiler's library.
@@ -95,4 +100,17 @@ pub fn add_to_guest(image: &Image, arch: Arch) -> Result<String> {
         "export PROFILER_PYTHONS={DEBIAN_PYTHON} PROFILER_JAVAS={java} PROFILER_RUBYS={DEBIAN_RUBY} PROFILER_PHPS={DEBIAN_PHP} \
          PROFILER_NODES={DEBIAN_NODE}\n"
     ))
+}
+
+/// The same, with what the benchmark's host of real services needs.
+pub fn add_services_to_guest(image: &Image, arch: Arch) -> Result<String> {
+    let packages = "libatomic1 libcap2 libgcrypt20 libgpg-error0 libjemalloc2 libluajit-5.1-2 libluajit-5.1-common liblz4-1 liblzf1 \
+                    libseccomp2 libsqlite3-0 libsystemd0 libzstd1 python3-minimal redis-server redis-tools runc wrk";
+    let packages = Vec::from_iter(packages.split(' ').map(String::from));
+    image.add_tree(&debian::unpacked(&format!("services-{}", arch.name()), arch, &packages)?, "/")?;
+    image.add_tree(&django()?, "/opt/django")?;
+    image.add_tree(&tools::node_modules(), "/opt/node_modules")?;
+    image.add_as(&spring()?.join("service.jar"), Path::new("/opt/spring/service.jar"))?;
+    Ok(add_to_guest(image, arch)?
+        + "export PATH=$PATH:/usr/sbin PROFILER_DJANGO=/opt/django PROFILER_NODE_MODULES=/opt/node_modules PROFILER_SPRING=/opt/spring\n")
 }

@@ -50,7 +50,13 @@ fn assert_has_every_level(profile: &Profile) {
     let levels = |stack: Stack| stack.frames.iter().filter(|&&frame| frame == "recurses").count();
     let found = BTreeSet::from_iter(profile.stacks().filter(|stack| stack.has("main")).map(levels));
     let missing = Vec::from_iter((1..=1000).filter(|depth| !found.contains(depth)));
-    assert!(missing.is_empty(), "{} levels are missing, from {}: {}", missing.len(), missing[0], profile.json["samples"]);
+    assert!(
+        missing.is_empty(),
+        "{} levels are missing, from {}: {}",
+        missing.len(),
+        missing[0],
+        profile.json["samples"]
+    );
 }
 
 #[test]

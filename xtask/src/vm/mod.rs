@@ -25,6 +25,7 @@ use crate::{files, tools};
 /// A guest that is ready to boot.
 pub struct Machine {
     pub cpus: u32,
+    pub memory_gib: u32,
     pub timeout: Duration,
     /// Put the `perf_event` controller on a cgroup v1 mount.
     pub cgroup_v1: bool,
@@ -56,6 +57,7 @@ impl Machine {
         modules::add_test_pmu(&image, guest)?;
         Ok(Self {
             cpus: if guest.arch() == Arch::Aarch64 { 1 } else { 2 },
+            memory_gib: 2,
             timeout: Duration::from_secs(600),
             cgroup_v1: false,
             count_instructions: true,

@@ -78,7 +78,8 @@ fn command(machine: &Machine, kvm: bool, kernel_options: &str) -> Result<Command
     let mut qemu = Command::new(emulator(machine, kvm)?);
     qemu.current_dir(&machine.folder).stdin(Stdio::null()).stdout(io::stderr());
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none", "-serial", "file:console"]);
-    qemu.args(["-m", "2G", "-smp", &machine.cpus.to_string(), "-kernel"]).arg(&machine.kernel);
+    qemu.args(["-m", &format!("{}G", machine.memory_gib), "-smp", &machine.cpus.to_string(), "-kernel"])
+        .arg(&machine.kernel);
     let (hardware, console) = match (arch, kvm) {
         // The test PMU is the only one in x86 guests, with or without KVM.
         (Arch::X86_64, true) => ("-accel kvm -cpu host,pmu=off", "console=ttyS0"),

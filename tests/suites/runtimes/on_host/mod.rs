@@ -7,3 +7,4 @@ mod lifetimes;
 mod memory;
 mod outputs;
 mod services;
+mod soak;
