@@ -41,7 +41,7 @@ pub fn bystanders() {
     const ROUND_TRIPS: f64 = 50_000.0;
     const FAULTS: f64 = 65_536.0;
     let (_timing, target) = (time_programs(), Cgroup::new("empty"));
-    table("`serve` with | eBPF ns for two switches and four system calls | eBPF ns for a page fault");
+    table("Command | eBPF ns for two switches and four system calls | eBPF ns for a page fault");
     let sources = ["runq", "offcpu", "syscall", "lock", "block"].map(|source| format!("--latency {source}"));
     for flags in ["", "--wall", "--memory"].into_iter().chain(sources.iter().map(String::as_str)) {
         let agent = Agent::start(&format!("-G {} --max-overhead 100 {flags}", target.path()));
@@ -54,6 +54,6 @@ pub fn bystanders() {
                 }
                 each
             });
-        println!("| `{flags}` | {for_switches} | {for_faults} |");
+        println!("| `serve {flags}` | {for_switches} | {for_faults} |");
     }
 }

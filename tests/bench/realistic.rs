@@ -91,12 +91,12 @@ pub fn alone() {
             let wake_ups = used.wake_ups / (INTERVALS * INTERVAL_SECONDS) as f64;
             let (rss, highest) = (used.rss.median() / MB, agent.tool.peak_rss.max(used.rss.highest()) / MB);
             let [rate, waits, pages] =
-                ["sampling_divisor", "wait_divisor", "memory_divisor"].map(|name| agent.metric(name));
-            let [whole, named] =
-                if flags.contains(files) { whole_and_named(agent, INTERVALS as usize) } else { [f64::NAN; 2] };
+                ["sampling_divisor", "wait_divisor", "memory_divisor"].map(|name| agent.metric(name).max(1.0));
+            let shares = flags.contains(files).then(|| whole_and_named(agent, INTERVALS as usize));
+            let [whole, named] = shares.map_or(Default::default(), |shares| shares.map(|share| format!("{share:.1}")));
             println!(
                 "| `{flags}`{} | {cores:.2} | {userspace:.2} | {programs:.2} | {both:.2} | {wake_ups:.0} | {rss:.0} | {highest:.0} | {:.0} | {:.0} \
-                 | {rate}, {waits}, {pages} | {whole:.1} | {named:.1} |",
+                 | {rate}, {waits}, {pages} | {whole} | {named} |",
                 if *program == own { "" } else { ", other build" },
                 at_start[index],
                 Objects::of(agent.tool.process.id()).map_bytes / MB,

@@ -38,6 +38,9 @@ impl Capture {
         }
         let mut now = Instant::now();
         let mut swept = sweep.map(|mode| self.sweep(mode)).transpose()?;
+        if pauses {
+            self.kernel.object.pause();
+        }
         if last {
             self.kernel.set_running(false);
             self.meter.disable()?;
@@ -55,10 +58,6 @@ impl Capture {
             self.kernel.wait_for_programs()?;
         }
         let mut drained = self.kernel.drain()?;
-        if pauses {
-            // No sooner, since a wait that has just ended gets its stack a moment later.
-            self.kernel.object.pause();
-        }
         let deltas = early.map_or_else(|| self.meter.take_deltas(true, &self.layout, &self.kernel), Ok)?;
         if last || self.clock.spans_swept.elapsed() >= SWEEP_EVERY {
             self.clock.spans_swept = now;

@@ -80,8 +80,10 @@ impl Budget {
         let in_kernel = spending.programs.iter().map(|(_, cost)| cost).sum::<f64>();
         let userspace = self.recurring_userspace(spending.userspace, stacks);
         let is_over = in_kernel + userspace > self.limit;
-        let costs = costs_by_lever(spending, userspace);
-        let fixed = in_kernel + userspace - costs.iter().sum::<f64>();
+        // Only what recurs is a reason to thin, but all that was spent is a reason not to stop.
+        let counted = if is_over { userspace } else { spending.userspace };
+        let costs = costs_by_lever(spending, counted);
+        let fixed = in_kernel + counted - costs.iter().sum::<f64>();
 
         let for_sampling = f64::from(self.divisors[SAMPLING]) * spending.stacks[SAMPLING] / FEWEST_SAMPLES;
         let mut divisors = match is_over {
