@@ -75,7 +75,7 @@ impl Capture {
         self.enter(&drained, &deltas, swept.as_ref(), wait_scale, now);
         match &swept {
             Some(swept) if pauses => self.keep_open_at_pause(swept),
-            Some(_) => self.enter_open_at_pause(),
+            Some(_) => self.enter_open_at_pause(now),
             None => {}
         }
         self.note_losses(last);

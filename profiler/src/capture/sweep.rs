@@ -90,8 +90,9 @@ impl Capture {
     pub(super) fn count_open_waits(&mut self, most: Duration) -> Result<()> {
         let mut swept = self.sweep(sweep::COUNT)?;
         self.await_stacks(&mut swept, most);
-        swept.enter(&mut self.entry(&[], Instant::now()));
-        self.enter_open_at_pause();
+        let now = Instant::now();
+        swept.enter(&mut self.entry(&[], now));
+        self.enter_open_at_pause(now);
         Ok(())
     }
 
@@ -101,10 +102,10 @@ impl Capture {
         self.open_at_pause = swept.open_waits().filter(pauses).collect();
     }
 
-    /// Adds those to what a sweep during the pause has entered.
-    pub(super) fn enter_open_at_pause(&mut self) {
+    /// Adds those to what a sweep during the pause has entered for `now`.
+    pub(super) fn enter_open_at_pause(&mut self, now: Instant) {
         let waits = self.open_at_pause.clone();
-        let mut entry = self.entry(&[], Instant::now());
+        let mut entry = self.entry(&[], now);
         waits.into_iter().for_each(|wait| entry.add_open_wait(wait.cgroup, wait.source, wait.age_ns));
     }
 
