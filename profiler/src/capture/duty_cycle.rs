@@ -8,6 +8,7 @@ const SECOND_NS: u64 = 1_000_000_000;
 /// Opening and closing a window has a cost of its own, so cycles grow to keep windows about this long.
 const WINDOW_NS: u64 = SECOND_NS / 16;
 
+#[derive(Default)]
 pub struct DutyCycle {
     /// The parts of a cycle.
     divisor: u64,
@@ -27,23 +28,19 @@ pub struct DutyCycle {
 }
 
 impl DutyCycle {
-    /// Begins with a pause. Cycles are a second long at least, and otherwise at most `longest_cycle_ns`.
+    /// Begins with a pause.
     pub fn new(divisor: u32, longest_cycle_ns: u64, now_ns: u64, random: u64) -> Self {
-        let divisor = u64::from(divisor);
-        let cycle_ns = ((divisor * WINDOW_NS).min(longest_cycle_ns) / SECOND_NS).max(1) * SECOND_NS;
-        let cycle_end_ns = now_ns.next_multiple_of(SECOND_NS);
-        let mut new = Self {
-            divisor,
-            cycle_ns,
-            cycle_end_ns,
-            due_ns: 0,
-            unscaled_since_ns: None,
-            is_scale_fixed: false,
-            covered_ns: now_ns,
-            open_ns: 0,
-        };
+        let mut new = Self { cycle_end_ns: now_ns.next_multiple_of(SECOND_NS), covered_ns: now_ns, ..Self::default() };
+        new.set_divisor(divisor, longest_cycle_ns);
         new.plan_window(now_ns, random);
         new
+    }
+
+    /// The window that is open or planned stays, so no time is stood for twice or not at all. Cycles are a second long at least, and
+    /// otherwise at most `longest_cycle_ns`.
+    pub fn set_divisor(&mut self, divisor: u32, longest_cycle_ns: u64) {
+        self.divisor = divisor.into();
+        self.cycle_ns = ((self.divisor * WINDOW_NS).min(longest_cycle_ns) / SECOND_NS).max(1) * SECOND_NS;
     }
 
     pub fn is_open(&self) -> bool {
@@ -100,6 +97,19 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_divisor_that_keeps_changing_adds_no_error() {
+        let (mut cycle, mut scaled_ns) = (DutyCycle::new(2, 0, 0, 0), 0);
+        for second in 1..1000 {
+            cycle.set_divisor(2 + (hash::mix(second, 1) % 30) as u32, 0);
+            let opened_ns = cycle.due_ns;
+            cycle.open(opened_ns);
+            let closed_ns = cycle.due_ns;
+            scaled_ns += (closed_ns - opened_ns) * cycle.close(closed_ns, hash::mix(second, 2));
+            assert!(scaled_ns.abs_diff(second * SECOND_NS) < SECOND_NS / 2, "{scaled_ns} after {second} s");
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -62,24 +62,27 @@ impl Capture {
 
     /// Times `runq`, `offcpu` and wall time for one part in `divisor` of the time, and scales them up.
     pub fn thin_waits(&mut self, divisor: u32, longest_cycle: Duration) -> Result<()> {
-        let is_paused = self.pauses.as_ref().is_some_and(|pauses| !pauses.cycle.is_open());
-        if divisor > 1 && !is_paused {
-            self.pause_waits()?;
-        } else if divisor <= 1 && self.pauses.is_some() {
-            // What an open window has so far still needs its scale.
-            if is_paused {
-                self.kernel.object.resume()?;
-                self.resume_waits()?;
-            } else {
-                self.collect(None)?;
+        let longest_cycle_ns = longest_cycle.as_nanos() as u64;
+        match &mut self.pauses {
+            Some(pauses) if divisor > 1 => pauses.cycle.set_divisor(divisor, longest_cycle_ns),
+            Some(pauses) => {
+                if pauses.cycle.is_open() {
+                    // What the window has so far still needs its scale.
+                    self.collect(None)?;
+                } else {
+                    self.kernel.object.resume()?;
+                    self.resume_waits()?;
+                }
+                self.pauses = None;
             }
+            None if divisor > 1 => {
+                self.pause_waits()?;
+                let (began, began_ns) = (self.clock.drained, self.clock.interval_until(self.clock.drained).end_ns);
+                let cycle = DutyCycle::new(divisor, longest_cycle_ns, began_ns, random());
+                self.pauses = Some(Pauses { cycle, began, began_ns });
+            }
+            None => {}
         }
-        let began = Instant::now();
-        let began_ns = self.clock.interval_until(began).end_ns;
-        self.pauses = (divisor > 1).then(|| {
-            let cycle = DutyCycle::new(divisor, longest_cycle.as_nanos() as u64, began_ns, random());
-            Pauses { cycle, began, began_ns }
-        });
         Ok(())
     }
 

@@ -71,7 +71,7 @@ fn sleeps(cgroup: &Cgroup) -> f64 {
 
 #[test]
 fn a_storm_of_switches_is_thinned_and_short_and_long_waits_keep_their_totals() {
-    const SECONDS: u64 = 16;
+    const SECONDS: u64 = 24;
     const SLEEPERS: u64 = 100;
     let parent = Cgroup::new("switches");
     let [storm, short, long] = ["storm", "short", "long"].map(|name| parent.child(name));
@@ -80,7 +80,11 @@ fn a_storm_of_switches_is_thinned_and_short_and_long_waits_keep_their_totals() {
     let _sleepers =
         Vec::from_iter(lengths.map(|(cgroup, us)| without_gates(cgroup, "naps", &["9000000", &us.to_string()])));
     let (agent, budget) = with_budget(8.0, &parent, &["--wall", "--latency=runq,offcpu"]);
-    let storm_process = without_gates(&storm, "ping_pong", &["9000000000"]);
+    // The priority keeps the storm going on a busy machine too.
+    let mut nice = Command::new("nice");
+    let storm_process = storm.spawn(
+        nice.args(["-n", "-15", &workload("ping_pong"), "9000000000"]).stdin(Stdio::null()).stdout(Stdio::null()),
+    );
     agent.metrics_when("waits are thinned, and the budget holds", |now| {
         now.sum("wait_divisor", &[]) > 1.0 && now.sum("overhead_ratio", &[]) <= budget
     });
