@@ -71,7 +71,7 @@ fn sleeps(cgroup: &Cgroup) -> f64 {
 
 #[test]
 fn a_storm_of_switches_is_thinned_and_short_and_long_waits_keep_their_totals() {
-    const SECONDS: u64 = 24;
+    const SECONDS: u64 = 36;
     const SLEEPERS: u64 = 100;
     let parent = Cgroup::new("switches");
     let [storm, short, long] = ["storm", "short", "long"].map(|name| parent.child(name));
