@@ -60,6 +60,10 @@ const EARLIEST_DRAIN: Duration = Duration::from_millis(20);
 /// The least time between the sweeps over all threads that nobody has asked for.
 const THREADS_EVERY: Duration = Duration::from_millis(900);
 
+fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+}
+
 /// Dropping a capture ends it, and leaves nothing in the kernel.
 pub struct Capture {
     plan: Plan,

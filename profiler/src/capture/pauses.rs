@@ -11,8 +11,8 @@ use profiler_common::config::{Config, NO_STACKS};
 use profiler_common::tables::Control;
 use profiler_common::threads::sweep as mode;
 
-use super::Capture;
 use super::duty_cycle::DutyCycle;
+use super::{Capture, random};
 use crate::bpf::word;
 
 pub struct Pauses {
@@ -20,10 +20,6 @@ pub struct Pauses {
     /// The cycle's clock is the wall clock as it was at this moment, so that no window lies across two slices.
     began: Instant,
     began_ns: u64,
-}
-
-fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
 }
 
 impl Pauses {

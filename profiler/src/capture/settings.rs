@@ -52,7 +52,7 @@ pub fn settings(plan: &Plan, scopes: &Scopes, layout: &Layout, load: &Load, offs
     let pages = slots(48 * weighed * load.cgroups, if scopes.filter == filter::PROCESSES { 8192 } else { 32768 });
     let span_stacks = layout.spans_take_stacks();
     let config = Config {
-        seed: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0),
+        seed: super::random(),
         slice_ns: plan.slice_ns(),
         thresholds,
         filter: scopes.filter,

@@ -92,8 +92,7 @@ impl Memory {
             let gap = &mut self.gaps[pool];
             while ledger.samples.len() > self.most_samples && *gap < LARGEST_GAP {
                 *gap *= 2;
-                let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0);
-                self.tally.dropped.extend(ledger.thin(*gap, random));
+                self.tally.dropped.extend(ledger.thin(*gap, super::random()));
             }
             self.widest_gaps[pool] = self.widest_gaps[pool].max(*gap);
             if ledger.samples.len() < self.most_samples / 8 && *gap > self.least_gaps[pool] {
