@@ -4,7 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::budget::{LEVERS, PAGES, SAMPLING, Spending, WAITS};
 use super::usage;
-use crate::capture::{Capture, RawInterval};
+use crate::capture::{Capture, Health, RawInterval};
+
+/// What the kernel spends on calling a program, which that cannot time. At a switch or a page it is as much as the program's own time.
+/// This is what an empty program costs on a CPU whose mitigations make calls slow, so it errs on the safe side elsewhere.
+const CALL_NS: u64 = 100;
 
 /// The running totals when an interval began, and what its pieces have held.
 pub struct Costs {
@@ -18,7 +22,9 @@ pub struct Costs {
 
 impl Costs {
     pub fn begin(capture: &Capture) -> Self {
-        let (program_ns, userspace) = (capture.health().program_ns, usage::budgeted_cpu());
+        let (Health { program_ns, program_runs, .. }, userspace) = (capture.health(), usage::budgeted_cpu());
+        let with_calls = program_ns.into_iter().zip(program_runs).map(|((name, ns), runs)| (name, ns + runs * CALL_NS));
+        let program_ns = with_calls.collect();
         Self { began: Instant::now(), program_ns, userspace, stacks: [0; LEVERS], stack_bytes: 0 }
     }
 

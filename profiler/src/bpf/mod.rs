@@ -304,6 +304,11 @@ impl Kernel {
         })
     }
 
+    /// How often the programs of one kind have run, if they time themselves.
+    pub fn runs(&self, cost: Cost) -> u64 {
+        (0..self.possible_cpus).map(|cpu| word!(self.cpus, cpu, Cpu, runs[cost]).load(Relaxed)).sum()
+    }
+
     /// The time that the programs of one kind have taken, estimated from the runs that timed themselves.
     pub fn time_ns(&self, cost: Cost) -> u64 {
         let timed = (0..self.possible_cpus).map(|cpu| word!(self.cpus, cpu, Cpu, timed_ns[cost]).load(Relaxed));

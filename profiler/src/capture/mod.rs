@@ -106,6 +106,8 @@ pub struct Health {
     pub fresh_for: Duration,
     /// With [`Plan::timed`], the time of the programs since the start, by what they serve.
     pub program_ns: Vec<(&'static str, u64)>,
+    /// Their runs, in the same order.
+    pub program_runs: Vec<u64>,
 }
 
 impl Capture {
@@ -229,6 +231,7 @@ impl Capture {
             since_drain: self.clock.drained.elapsed(),
             fresh_for: self.clock.fresh_for,
             program_ns,
+            program_runs: Cost::ALL.iter().map(|&cost| self.kernel.runs(cost)).collect(),
             ..self.health.clone()
         }
     }
