@@ -226,8 +226,9 @@ impl Engine {
         let last = std::mem::replace(&mut self.budget, next);
         let back = ["sampling at the full rate again", "timing every wait again", "sampling memory in full again"];
         for lever in (0..LEVERS).filter(|&lever| next.divisors[lever] != last.divisors[lever]) {
-            self.thin(lever)?;
-            if next.divisors[lever] == 1 {
+            if !self.thin(lever)? {
+                self.budget.divisors[lever] = last.divisors[lever];
+            } else if next.divisors[lever] == 1 {
                 say(&format!("note: {}", back[lever]));
             }
         }
@@ -237,15 +238,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Has the capture follow one of the budget's divisors.
-    fn thin(&mut self, lever: usize) -> Result<()> {
+    /// Has the capture follow one of the budget's divisors, and says whether it could.
+    fn thin(&mut self, lever: usize) -> Result<bool> {
         let divisor = self.budget.divisors[lever];
         match lever {
             SAMPLING => self.capture.slow_down(divisor)?,
-            WAITS => self.capture.thin_waits(divisor, self.settings.interval / LEAST_WINDOWS)?,
+            WAITS => return self.capture.thin_waits(divisor, self.settings.interval / LEAST_WINDOWS),
             _ => self.capture.thin_memory(divisor),
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Starts anew when a cgroup of the target has been made again, as a restart of a service does. Events and filters
@@ -264,7 +265,7 @@ impl Engine {
                 lock(&self.status).retire_programs();
                 (self.costs, self.target_ids) = (Costs::begin(&fresh), now);
                 self.capture = fresh;
-                (0..LEVERS).try_for_each(|lever| self.thin(lever))?;
+                (0..LEVERS).try_for_each(|lever| self.thin(lever).map(drop))?;
                 say("note: a cgroup of the target was made again, and is captured from now on");
             }
             Err(error) => {

@@ -57,7 +57,9 @@ impl Capture {
     }
 
     /// Times `runq`, `offcpu` and wall time for one part in `divisor` of the time, and scales them up.
-    pub fn thin_waits(&mut self, divisor: u32, longest_cycle: Duration) -> Result<()> {
+    ///
+    /// It gives false, and keeps the last divisor, if the kernel has refused to attach the programs again.
+    pub fn thin_waits(&mut self, divisor: u32, longest_cycle: Duration) -> Result<bool> {
         let longest_cycle_ns = longest_cycle.as_nanos() as u64;
         match &mut self.pauses {
             Some(pauses) if divisor > 1 => pauses.cycle.set_divisor(divisor, longest_cycle_ns),
@@ -65,9 +67,8 @@ impl Capture {
                 if pauses.cycle.is_open() {
                     // What the window has so far still needs its scale.
                     self.collect(None)?;
-                } else {
-                    self.kernel.object.resume()?;
-                    self.resume_waits()?;
+                } else if self.resume_waits()?.is_none() {
+                    return Ok(false);
                 }
                 self.pauses = None;
             }
@@ -79,7 +80,7 @@ impl Capture {
             }
             None => {}
         }
-        Ok(())
+        Ok(true)
     }
 
     /// If waits are thinned, for how long they have been timed since the last call.
@@ -92,14 +93,7 @@ impl Capture {
         if self.pauses.as_ref().is_some_and(|pauses| pauses.cycle.is_open()) {
             return self.pause_waits();
         }
-        let opened = match self.kernel.object.resume() {
-            Ok(()) => Some(self.resume_waits()?),
-            Err(error) => {
-                self.kernel.object.pause();
-                self.interval.profile.note(format!("waits were not timed for a while: {error:#}"));
-                None
-            }
-        };
+        let opened = self.resume_waits()?;
         match (&mut self.pauses, opened) {
             (Some(pauses), Some(opened)) => pauses.cycle.open(pauses.ns(opened)),
             (Some(pauses), None) => pauses.cycle.plan_window(pauses.ns(Instant::now()), random()),
@@ -113,12 +107,17 @@ impl Capture {
         self.collect(Some(mode::PAUSE))
     }
 
-    /// Gives the moment from which waits are timed. The programs must be attached.
-    fn resume_waits(&mut self) -> Result<Instant> {
+    /// Attaches the programs, and gives the moment from which waits are timed. If the kernel refuses, the pause goes on with a note.
+    fn resume_waits(&mut self) -> Result<Option<Instant>> {
+        if let Err(error) = self.kernel.object.resume() {
+            self.kernel.object.pause();
+            self.interval.profile.note(format!("waits were not timed for a while: {error:#}"));
+            return Ok(None);
+        }
         self.open_at_pause.clear();
         word!(self.kernel.control, 0, Control, waits_paused).store(0, SeqCst);
         let opened = Instant::now();
         self.clock.threads_swept = opened;
-        self.count_open_waits(Duration::ZERO).map(|()| opened)
+        self.count_open_waits(Duration::ZERO).map(|()| Some(opened))
     }
 }
