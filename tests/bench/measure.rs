@@ -42,6 +42,11 @@ pub fn table(columns: &str) {
     println!("| {columns} |\n|{}", " --- |".repeat(columns.split('|').count()));
 }
 
+/// The other build of the profiler that was given with `--against`.
+pub fn other_build() -> Option<String> {
+    std::env::var("PROFILER_AGAINST").ok().filter(|path| !path.is_empty())
+}
+
 /// Has the kernel time every eBPF program until the result is dropped.
 pub fn time_programs() -> OwnedFd {
     const BPF_ENABLE_STATS: i32 = 32;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use profiler_tests::services::Service;
 use profiler_tests::{Guard, Run, profiler, wait_for_port};
 
-use crate::measure::{MB, Objects, Tool, WITH_TRACEFS, cpu_seconds, table, time_programs};
+use crate::measure::{MB, Objects, Tool, WITH_TRACEFS, cpu_seconds, other_build, table, time_programs};
 use crate::receivers::Receiver;
 use crate::servers::Agent;
 use crate::watch::{Used, watch};
@@ -64,7 +64,7 @@ pub fn alone() {
     let (_timing, mut host, receiver) = (time_programs(), Host::start(), Receiver::http());
     host.load();
     let target = Vec::from_iter(host.services.iter().map(|service| &*service.container.cgroup)).join(",");
-    let against = std::env::var("PROFILER_AGAINST").ok().filter(|path| !path.is_empty());
+    let against = other_build();
     let (own, files, sources) = ("$PROFILER_BIN", "--output-dir files", "--wall --memory --latency runq");
     let mut at_defaults = vec![(own, files.into()), (own, format!("--pyroscope http://127.0.0.1:{}", receiver.port))];
     at_defaults.extend(against.as_deref().map(|other| (other, format!("{files} --max-overhead 100"))));

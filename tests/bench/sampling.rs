@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use profiler_tests::{Cgroup, Live, Run, profiler, profiler_path, wait_until, workload};
 
-use crate::measure::{MB, Objects, Rounds, field, start_peer, table, time_programs};
+use crate::measure::{MB, Objects, Rounds, field, other_build, start_peer, table, time_programs};
 
 pub fn time_per_sample() {
     let (_timing, cgroup) = (time_programs(), Cgroup::new("sample"));
@@ -17,7 +17,7 @@ pub fn time_per_sample() {
         ("frame pointers", profiler_path(), ["--unwind", "fp"]),
         ("tables", profiler_path(), ["--unwind", "auto"]),
     ];
-    if let Some(other) = std::env::var_os("PROFILER_AGAINST").filter(|path| !path.is_empty()) {
+    if let Some(other) = other_build() {
         ways.push(("the other build, by frame pointers", other.clone().into(), ["--unwind", "fp"]));
         ways.push(("the other build, by tables", other.into(), ["--unwind", "auto"]));
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use profiler_tests::{Cgroup, Gated, Guard, Live, Run, free_port, profiler, profiler_path, wait_for_port, workload};
 
-use crate::measure::{Objects, Rounds, table, time_programs};
+use crate::measure::{Objects, Rounds, other_build, table, time_programs};
 
 /// The context switches of all threads in `cgroup` so far.
 fn switches(cgroup: &Cgroup) -> f64 {
@@ -40,7 +40,7 @@ pub fn wall_time() {
 
 fn measure_wall(server: &str, cgroup: &Cgroup, mut work: impl FnMut()) {
     let _timing = time_programs();
-    let against = std::env::var_os("PROFILER_AGAINST").filter(|path| !path.is_empty());
+    let against = other_build();
     let name = if against.is_some() { "`latency offcpu --stacks`, other build" } else { "`latency offcpu --stacks`" };
     let tools = [
         (name, against.map_or_else(profiler_path, Into::into), &["latency", "offcpu", "--stacks"][..]),
