@@ -104,13 +104,16 @@ impl<T> Known<T> {
     /// The same where an entry may be `held` by later ones. It ages all the same, and so goes with the last of those.
     pub fn sweep_chains(&mut self, held: impl Fn(&T) -> bool) {
         let patience = if self.bytes > self.most_bytes / 2 { 1 } else { PATIENCE };
+        let is_crowded = self.is_crowded();
         self.sweeps += 1;
         let mut going = Vec::new();
         for (&id, entry) in &mut self.entries {
-            if self.sweeps - entry.used > patience {
+            let is_unused = self.sweeps - entry.used > patience;
+            if is_unused {
                 self.set.forget(id);
             }
-            let absent = self.set.places(id).next().is_none();
+            // Each look into the set misses the CPU's caches. With room to spare, an id that was pushed out of it can wait.
+            let absent = (is_unused || is_crowded) && self.set.places(id).next().is_none();
             going.extend((std::mem::replace(&mut entry.leaving, absent) && absent).then_some((entry.number, id)));
         }
         going.sort_unstable();
