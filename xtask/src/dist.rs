@@ -55,6 +55,8 @@ pub fn folder(arch: Arch) -> Result<PathBuf> {
 pub fn static_binary(arch: Arch) -> Result<PathBuf> {
     let mut build = cargo::build_for(arch)?;
     build.args(["--release", "--bin", "profiler", "--config=profile.release.strip=true"]);
+    // An agent and its child both have most of the binary resident. These make it smaller, and its build twice as slow.
+    build.args(["--config=profile.release.codegen-units=1", "--config=profile.release.lto=true"]);
     if arch == Arch::HOST {
         // With a target named, the flags do not reach build scripts and procedural macros, which cannot be static.
         build.args(["--target", &arch.rust_target()]);
