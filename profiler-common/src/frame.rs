@@ -25,7 +25,10 @@ impl ObjectId {
 /// For a caller, the position points into the call instruction.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "userspace", derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable))]
+#[cfg_attr(
+    feature = "userspace",
+    derive(PartialOrd, Ord, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)
+)]
 pub struct Frame {
     pub object: ObjectId,
     /// The kind is in the top byte, which no address needs.

@@ -24,6 +24,9 @@ pub const PID_LIMIT: u32 = 1 << 22;
 /// Walks that can be under way on one CPU, each interrupting the last.
 pub const WALKS_PER_CPU: u32 = 4;
 
+/// Room for the kernel's text about an address. A symbol has at most 512 bytes, and its module's name 56.
+pub type SymbolText = [u64; 80];
+
 /// Four ids that userspace has been told about, or zeros.
 pub type Bucket = [u64; 4];
 

@@ -15,4 +15,5 @@ mod membership;
 mod processes;
 mod spans;
 mod sweep;
+mod symbols;
 mod turns;

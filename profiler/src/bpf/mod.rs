@@ -4,6 +4,7 @@ mod arenas;
 mod btf;
 mod hash_map;
 mod identifier;
+mod kernel_symbols;
 mod known;
 mod loader;
 mod needs;
@@ -36,6 +37,7 @@ use profiler_common::threads::{Report, Thread};
 pub use arenas::Arenas;
 pub use hash_map::HashMap;
 pub use identifier::Identifier;
+pub use kernel_symbols::{KernelSymbol, KernelSymbols};
 pub use known::{Known, KnownSet};
 pub use loader::OPTIONAL;
 pub use needs::{Needs, Program};
@@ -125,6 +127,7 @@ impl Kernel {
             .map("STEP_RECENT", cpus * profiler_common::runtimes::RECENT_PAIRS_PER_CPU);
         if config.stacks != 0 {
             Identifier::need(&mut needs, cpus);
+            needs.program(KernelSymbols::PROGRAM.name);
         }
         if config.reads_at_switch != 0 {
             needs.program("flush");
@@ -158,7 +161,7 @@ impl Kernel {
             kernel.locate()?;
         }
         if config.stacks != 0 {
-            kernel.object.load(&[Identifier::PROGRAM])?;
+            kernel.object.load(&[Identifier::PROGRAM, KernelSymbols::PROGRAM])?;
         }
         kernel.wanted = needs.programs;
         Ok(kernel)

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::files::{Code, Files, Found, Job};
 use super::plan::{Tuning, Unwind};
 use super::unfinished::{Outcome, Snapshots};
-use crate::bpf::{Identifier, Kernel, Known, KnownSets, MemoryEvent, Record};
+use crate::bpf::{Identifier, Kernel, KernelSymbols, Known, KnownSets, MemoryEvent, Record};
 use crate::runtimes::native::Store;
 use crate::runtimes::{self, Description, Loaded};
 use crate::scope::cgroup::Hierarchy;
@@ -46,6 +46,8 @@ pub struct Half {
 pub struct Catalog {
     hierarchy: Hierarchy,
     pub files: Option<Files>,
+    /// Like `files`, it is there if stacks are taken.
+    pub kernel_symbols: Option<Arc<KernelSymbols>>,
     stacks: Known<Arc<Half>>,
     /// The bytes of the stacks that have come since the last drain.
     pub undrained_bytes: usize,
@@ -77,8 +79,9 @@ fn code_entry(known: &mut Known<Arc<Code>>, files: Option<&Files>, id: ObjectId)
 impl Catalog {
     pub fn new(kernel: &mut Kernel, hierarchy: Hierarchy, tuning: &Tuning) -> Result<Self> {
         let KnownSets { stacks, objects: code, cgroups } = kernel.known_sets()?;
-        let mut files = None;
+        let (mut files, mut kernel_symbols) = (None, None);
         if kernel.config.stacks != 0 {
+            kernel_symbols = Some(Arc::new(KernelSymbols::new(&kernel.object)?));
             let store =
                 (tuning.unwind == Unwind::Auto).then(|| Store::new(kernel, tuning.unwind_bytes, tuning.runtimes));
             files = Some(Files::start(Identifier::new(kernel)?, code.clone(), store.transpose()?, tuning.runtimes)?);
@@ -89,6 +92,7 @@ impl Catalog {
         Ok(Self {
             hierarchy,
             files,
+            kernel_symbols,
             stacks,
             undrained_bytes: 0,
             whole_stacks: 0,
@@ -174,7 +178,11 @@ impl Catalog {
     }
 
     fn add_user_stack(&mut self, id: u64, frames: Box<[Frame]>, flags: u32, finished: Option<Outcome>) {
-        let (mut code, mut parts) = (Vec::<(ObjectId, Arc<Code>)>::new(), Vec::new());
+        // Most records are a few frames, each of another function, and one part. With this room, those are not moved again.
+        let parts_len = frames.iter().filter(|frame| frame.kind() == FrameKind::PART).count();
+        let objects = frames.chunk_by(|a, b| a.object == b.object).count().saturating_sub(parts_len);
+        let (mut code, mut parts) =
+            (Vec::<(ObjectId, Arc<Code>)>::with_capacity(objects), Vec::with_capacity(parts_len));
         for frame in &frames {
             let found = match frame.kind() {
                 FrameKind::PART => self.stacks.get(frame.object.0).map(|part| parts.push(part.clone())),
@@ -206,9 +214,10 @@ impl Catalog {
 
     /// The entry for an object of a runtime, which is made if there is room.
     fn object(&mut self, id: ObjectId) -> Option<Arc<Code>> {
-        if self.objects.get(id.0).is_none() {
-            self.objects.insert(id.0, Arc::default(), size_of::<Code>());
+        if let Some(known) = self.objects.get(id.0) {
+            return Some(known.clone());
         }
+        self.objects.insert(id.0, Arc::default(), size_of::<Code>());
         self.objects.get(id.0).cloned()
     }
 

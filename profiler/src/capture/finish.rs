@@ -49,6 +49,7 @@ impl Capture {
         self.explain(&mut interval);
         let until = if interval.stacks.has_unfinished() { Until::WalksAreFinished } else { Until::FilesAreOpen };
         interval.files_opened = self.catalog.files.as_ref().map(|files| files.after_jobs(until));
+        interval.stacks.kernel_symbols.clone_from(&self.catalog.kernel_symbols);
         interval
     }
 

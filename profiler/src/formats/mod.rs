@@ -9,6 +9,7 @@ mod llvm_sample;
 pub mod load;
 mod perf_data;
 pub mod pprof;
+pub mod protobuf;
 mod speedscope;
 pub mod svg;
 #[cfg(test)]

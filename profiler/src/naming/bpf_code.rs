@@ -1,7 +1,6 @@
 //! Where the kernel has put the code of BPF programs.
 //!
-//! kallsyms lists only their starts, and between them lie seccomp and socket filters that it does not list at all.
-//! The `bpf` system call gives exact lengths, though only with CAP_SYS_ADMIN.
+//! The `bpf` system call tells which program each function belongs to, though only with CAP_SYS_ADMIN.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};

@@ -127,6 +127,12 @@ impl Files {
         names
     }
 
+    /// Whether [`Self::name`] has found all that it ever will for these offsets.
+    pub fn are_final(&self, binary: &Binary, offsets: &[u64]) -> bool {
+        self.known.get(&binary.identity).is_some_and(|known| known.awaited.is_empty())
+            && self.caches.missing(&binary.identity, offsets).is_empty()
+    }
+
     /// Asks about the DWARF of a file that [`Self::name`] has been given, along with its files of split DWARF.
     pub fn ask_dwarf(&mut self, binary: &Arc<Binary>, question: Question) -> Option<Answer> {
         let id = self.known.get(&binary.identity).filter(|known| known.depth == Depth::Dwarf)?.id;

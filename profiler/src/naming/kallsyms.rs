@@ -1,4 +1,4 @@
-//! The functions in `/proc/kallsyms`, held compactly.
+//! The functions in `/proc/kallsyms` or in a copy of it, held compactly. They name the kernel in another tool's recording.
 //!
 //! The file gives no sizes. A function is taken to reach the next one of the same owner; the last of an owner only
 //! reaches the end of its page, for what lies beyond may have been loaded since.

@@ -1,56 +1,52 @@
 //! Naming kernel addresses while modules and BPF programs come and go.
-//!
-//! Reading kallsyms costs tens of milliseconds, so it is read at the first kernel frame, and again only when a frame
-//! lies outside the kernel proper and the list of modules has changed.
 
-use std::fs::{self, File};
-use std::io::BufReader;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::sync::Arc;
 
 use super::bpf_code;
-use super::kallsyms::Kallsyms;
 use crate::binaries::Notes;
+use crate::bpf::{KernelSymbol, KernelSymbols};
+
+/// Whether this process may know where the kernel's functions are. An administrator can forbid that.
+pub fn shows_kernel_addresses() -> bool {
+    let lines = File::open("/proc/kallsyms").into_iter().flat_map(|file| BufReader::new(file).lines());
+    let function = lines.map_while(Result::ok).find(|line| line.contains(" T "));
+    function.is_some_and(|line| !line.trim_start_matches('0').starts_with(' '))
+}
+
+#[derive(Clone)]
+pub struct KernelName {
+    pub name: Arc<str>,
+    /// Such code never moves or goes away.
+    pub is_built_in: bool,
+}
 
 #[derive(Default)]
 pub struct Kernel {
-    /// `None` until needed, and while the addresses are hidden.
-    table: Option<Kallsyms>,
-    /// What was loaded when the table was read.
-    modules: Vec<String>,
+    is_allowed: bool,
 }
 
 impl Kernel {
-    pub fn name(&mut self, addresses: &[u64], notes: &mut Notes) -> Vec<Option<Arc<str>>> {
-        let built_in = |table: &Kallsyms, address: u64| table.find(address).is_some_and(|hit| hit.built_in);
-        let current = match &self.table {
-            Some(table) => addresses.iter().all(|it| built_in(table, *it)) || self.modules == modules(),
-            None => addresses.is_empty(),
-        };
-        if !current {
-            (self.table, self.modules) = (None, modules());
-            match File::open("/proc/kallsyms").and_then(|file| Kallsyms::parse(BufReader::new(file))) {
-                Ok(table) => self.table = Some(table),
-                Err(error) => notes.add(format!(
-                    "kernel frames have no names: /proc/kallsyms cannot be used ({error}); it takes CAP_SYSLOG and \
-                     kernel.kptr_restrict below 2"
-                )),
-            }
+    /// With `addresses` in rising order, the kernel is asked once for each function.
+    pub fn name(&mut self, symbols: &KernelSymbols, addresses: &[u64], notes: &mut Notes) -> Vec<Option<KernelName>> {
+        self.is_allowed = self.is_allowed || shows_kernel_addresses();
+        if !self.is_allowed {
+            let why = "it hides the addresses); it takes CAP_SYSLOG and kernel.kptr_restrict below 2";
+            notes.add(format!("kernel frames have no names: /proc/kallsyms cannot be used ({why}"));
+            return vec![None; addresses.len()];
         }
-        let Some(table) = &self.table else { return vec![None; addresses.len()] };
-        let mut programs = None;
-        let mut name = |address: u64| {
-            table.find(address).map(|hit| hit.name.into()).or_else(|| {
-                let programs = programs.get_or_insert_with(bpf_code::loaded);
-                programs.iter().find(|(code, _)| code.contains(&address)).map(|(_, name)| name.clone())
-            })
+        let (mut last, mut programs) = (None::<KernelSymbol>, None);
+        let name = |address: &u64| {
+            last = last.take().filter(|last| last.addresses.contains(address)).or_else(|| symbols.find(*address));
+            let KernelSymbol { name, is_in_module, .. } = last.as_ref()?;
+            // The kernel names each function of a program by itself.
+            let program = name.starts_with("bpf_prog_").then(|| {
+                programs.get_or_insert_with(bpf_code::loaded).iter().find(|(code, _)| code.contains(address)).cloned()
+            });
+            let is_built_in = !is_in_module && !name.starts_with("bpf_");
+            Some(KernelName { name: program.flatten().map_or_else(|| name.clone(), |(_, name)| name), is_built_in })
         };
-        addresses.iter().map(|address| name(*address)).collect()
+        addresses.iter().map(name).collect()
     }
-}
-
-/// The name, size, state and address of each module; not its use count, which changes all the time.
-fn modules() -> Vec<String> {
-    let lasting =
-        |line: &str| line.split(' ').enumerate().filter(|(at, _)| !matches!(at, 2 | 3)).map(|it| it.1).collect();
-    fs::read_to_string("/proc/modules").unwrap_or_default().lines().map(lasting).collect()
 }

@@ -69,7 +69,7 @@ impl Search {
 /// binaries, under any name and at any depth.
 pub fn name_later(profile: &mut Profile, debug_dirs: &[PathBuf], detail: Detail) {
     let mut wanted = BTreeMap::<_, Vec<_>>::new();
-    for (id, offset) in profile.frames.iter().filter_map(|frame| detail.lacking(frame)) {
+    for (id, offset) in profile.all_frames().filter_map(|frame| detail.lacking(frame)) {
         wanted.entry(id.to_owned()).or_default().push(offset);
     }
     let mut search = Search { detail, wanted, ..Search::default() };

@@ -15,7 +15,9 @@
 mod bpf_code;
 mod cache;
 mod code_files;
+mod earlier;
 mod files;
+mod frames;
 mod kallsyms;
 mod kernel;
 mod later;
@@ -34,6 +36,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use code_files::{CodeFiles, SourceText};
+pub use kernel::shows_kernel_addresses;
 pub use later::{Detail, name_later};
 pub use namer::Namer;
 pub use piece::Piece;
@@ -41,12 +44,20 @@ pub use recorded::{Recorded, RecordedFile, RecordedKernel};
 pub use stacks::name;
 
 use crate::binaries::{Binary, JitProcess, Notes, image, summary};
+use crate::bpf::KernelSymbols;
+use kernel::KernelName;
+
+pub struct FileNames {
+    names: Vec<image::Names>,
+    /// None is missing for lack of time, and no debug file is on its way.
+    are_final: bool,
+}
 
 /// Names code in batches.
 pub trait Names {
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names>;
+    fn in_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> FileNames;
 
-    fn name_kernel(&mut self, addresses: &[u64]) -> Vec<Option<Arc<str>>>;
+    fn in_kernel(&mut self, symbols: &KernelSymbols, addresses: &[u64]) -> Vec<Option<KernelName>>;
 
     /// Names code that lies in no file, from the perf map that its process wrote.
     fn name_generated(&mut self, process: &JitProcess, addresses: &[u64]) -> Vec<Option<Arc<str>>>;
@@ -66,6 +77,10 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
+    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names> {
+        self.files.name(binary, offsets, &mut self.notes)
+    }
+
     fn sweep(&mut self) {
         self.files.sweep();
         self.perf_maps.sweep();
@@ -75,12 +90,12 @@ impl Symbolizer {
 }
 
 impl Names for Symbolizer {
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names> {
-        self.files.name(binary, offsets, &mut self.notes)
+    fn in_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> FileNames {
+        FileNames { names: self.name_file(binary, offsets), are_final: self.files.are_final(binary, offsets) }
     }
 
-    fn name_kernel(&mut self, addresses: &[u64]) -> Vec<Option<Arc<str>>> {
-        self.kernel.name(addresses, &mut self.notes)
+    fn in_kernel(&mut self, symbols: &KernelSymbols, addresses: &[u64]) -> Vec<Option<KernelName>> {
+        self.kernel.name(symbols, addresses, &mut self.notes)
     }
 
     fn name_generated(&mut self, process: &JitProcess, addresses: &[u64]) -> Vec<Option<Arc<str>>> {

@@ -6,23 +6,28 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::cache::Caches;
+use super::earlier::EarlierFrames;
 use super::files::Files;
-use super::kernel::Kernel;
+use super::kernel::{Kernel, KernelName};
 use super::reader::{Cutoff, Origin, Reader};
-use super::{Names, Piece, Symbolizer, stacks};
+use super::{FileNames, Names, Piece, Symbolizer, stacks};
 use crate::binaries::debug_files::Finder;
 use crate::binaries::debuginfod::Debuginfod;
-use crate::binaries::{Binary, JitProcess, Notes, image};
+use crate::binaries::{Binary, JitProcess, Notes};
+use crate::bpf::KernelSymbols;
 use crate::profile::Profile;
 
 /// The longest wait for an interval's files to be opened. After one that was in vain, the next is short, so that a
 /// file system that stays hung does not delay every interval.
 const OPEN_WAIT: Duration = Duration::from_secs(2);
 const SHORT_OPEN_WAIT: Duration = Duration::from_millis(20);
+/// For the frames of earlier intervals.
+const EARLIER_BYTES: usize = 8 << 20;
 
 pub struct Namer {
     reader: Reader,
     caches: Caches,
+    earlier: Option<EarlierFrames>,
     /// The kernel's names come from no target's file, so this thread reads them itself.
     kernel: Kernel,
     notes: Notes,
@@ -47,6 +52,7 @@ impl Namer {
         Ok(Self {
             reader: Reader::start(patience, symbolizer)?,
             caches,
+            earlier: None,
             kernel: Kernel::default(),
             notes: Notes::default(),
             patience,
@@ -63,6 +69,7 @@ impl Namer {
 
     /// Frees what has been read from files, and ends the child that holds their tables.
     pub fn forget_names(&mut self) {
+        self.earlier = None;
         let forget = |symbolizer: &mut Symbolizer| symbolizer.files.forget_names();
         self.reader.ask(Origin::Caches, 0, Instant::now() + SHORT_OPEN_WAIT, forget);
     }
@@ -79,7 +86,9 @@ impl Namer {
         let are_open = interval.files_opened.take().is_none_or(|files| files.wait(wait));
         self.open_wait = if are_open { OPEN_WAIT } else { SHORT_OPEN_WAIT };
         self.is_incomplete = !are_open && interval.stacks.code.values().any(|code| code.found.get().is_none());
-        let mut profile = stacks::name(interval, self);
+        let mut earlier = self.earlier.take().unwrap_or_else(|| EarlierFrames::with_room(EARLIER_BYTES));
+        let mut profile = stacks::name_after(&mut earlier, interval, self);
+        self.earlier.insert(earlier).sweep(since);
         if self.is_incomplete {
             self.incomplete += 1;
             profile
@@ -90,21 +99,17 @@ impl Namer {
 }
 
 impl Names for Namer {
-    fn name_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> Vec<image::Names> {
+    fn in_file(&mut self, binary: &Arc<Binary>, offsets: &[u64]) -> FileNames {
         let (own_binary, own_offsets) = (binary.clone(), offsets.to_vec());
-        let work = move |symbolizer: &mut Symbolizer| symbolizer.name_file(&own_binary, &own_offsets);
+        let work = move |symbolizer: &mut Symbolizer| symbolizer.in_file(&own_binary, &own_offsets);
         self.reader.ask(Origin::Device(binary.device), offsets.len(), self.deadline, work).unwrap_or_else(|| {
             self.is_incomplete |= !self.caches.missing(&binary.identity, offsets).is_empty();
-            self.caches.names(&binary.identity, offsets)
+            FileNames { names: self.caches.names(&binary.identity, offsets), are_final: false }
         })
     }
 
-    fn name_kernel(&mut self, addresses: &[u64]) -> Vec<Option<Arc<str>>> {
-        let began = Instant::now();
-        let names = self.kernel.name(addresses, &mut self.notes);
-        // The first reading of kallsyms is slow on a slow machine, and must not use up the files' time.
-        self.deadline += began.elapsed();
-        names
+    fn in_kernel(&mut self, symbols: &KernelSymbols, addresses: &[u64]) -> Vec<Option<KernelName>> {
+        self.kernel.name(symbols, addresses, &mut self.notes)
     }
 
     fn name_generated(&mut self, process: &JitProcess, addresses: &[u64]) -> Vec<Option<Arc<str>>> {
@@ -117,6 +122,8 @@ impl Names for Namer {
     }
 
     fn take_notes(&mut self) -> Vec<String> {
+        // This is also called while no interval is named, and the frames must go then too.
+        self.earlier.iter_mut().for_each(|earlier| earlier.sweep(Instant::now()));
         self.reader.ask(Origin::Caches, 0, Instant::now(), Symbolizer::sweep);
         [self.notes.take(), self.reader.take_notes()].concat()
     }

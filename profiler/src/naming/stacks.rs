@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use profiler_common::records::stack;
-use profiler_common::runtimes::FrameKind;
 use profiler_common::tables::TaskName;
 
-use super::{Names, skid};
-use crate::binaries::image;
-use crate::capture::{Code, Found, RawInterval, Shown, Stacks, Walk};
-use crate::profile::{Frame, FrameId, Module, Place, Profile, Stack, Symbol};
-use crate::runtimes::{self, Description};
+use super::earlier::EarlierFrames;
+use super::{Names, frames, skid};
+use crate::capture::{RawInterval, Shown, Walk};
+use crate::profile::{Frame, FrameId, Place, Profile, Stack};
 
 /// The longest that naming waits for files to be opened, which a container's file system can hold up.
 const OPEN_WAIT: Duration = Duration::from_secs(2);
@@ -33,31 +31,6 @@ const PLUMBING: [&str; 10] = [
     "trace_syscall_",
 ];
 
-/// The named frame for each of `stacks.frames`.
-fn name_frames(stacks: &Stacks, symbolizer: &mut impl Names, profile: &mut Profile) -> Vec<FrameId> {
-    let mut order: Vec<usize> = (0..stacks.frames.len()).collect();
-    let object = |index: usize| (stacks.frames[index].object, stacks.frames[index].kind());
-    order.sort_unstable_by_key(|&index| (object(index), stacks.frames[index].position()));
-    let mut ids = vec![FrameId(0); order.len()];
-    for of_object in order.chunk_by(|&a, &b| object(a) == object(b)) {
-        let first = stacks.frames[of_object[0]];
-        let positions: Vec<u64> = of_object.iter().map(|&index| stacks.frames[index].position()).collect();
-        let frames = if first.kind() == FrameKind::KERNEL {
-            let in_kernel = |name| Frame::new(Place::Kernel, symbols(name));
-            symbolizer.name_kernel(&positions).into_iter().map(in_kernel).collect()
-        } else {
-            name_code(
-                first.kind(),
-                stacks.code.get(&first.object).map_or(&Code::default(), Arc::as_ref),
-                &positions,
-                symbolizer,
-            )
-        };
-        of_object.iter().zip(frames).for_each(|(&index, frame)| ids[index] = profile.intern(frame));
-    }
-    ids
-}
-
 /// Adds one half of a stack to `frames`, from its root to its leaf.
 fn append(frames: &mut Vec<FrameId>, half: &Walk, named: &[FrameId], profile: &mut Profile) {
     let first = frames.len();
@@ -73,51 +46,19 @@ fn task_name(TaskName(words): TaskName) -> Arc<str> {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }
 
-fn symbols(name: Option<Arc<str>>) -> Vec<Symbol> {
-    Vec::from_iter(name.map(|name| Symbol::new(name, None, None)))
-}
-
-fn name_code(kind: FrameKind, code: &Code, offsets: &[u64], symbolizer: &mut impl Names) -> Vec<Frame> {
-    let in_file =
-        |module: &Arc<Module>, offset, symbols| Frame::new(Place::File { module: module.clone(), offset }, symbols);
-    let unknown = || {
-        let place = runtimes::of_kind(kind).and_then(|runtime| Place::of_plain_kind(runtime.name()));
-        vec![Frame::new(place.unwrap_or(Place::Generated), Vec::new()); offsets.len()]
-    };
-    match (code.found.get(), code.path.get()) {
-        (Some(Found::File(binary)), _) => {
-            let runtime = binary.runtime.get().and_then(|&kind| runtimes::of_kind(kind));
-            let frame = |(&offset, image::Names { symbols, function_start })| {
-                let frame = Frame { function_start, ..in_file(&binary.module, offset, symbols) };
-                Frame { is_runtime: runtime.is_some_and(|runtime| runtime.is_own(&frame)), ..frame }
-            };
-            offsets.iter().zip(symbolizer.name_file(binary, offsets)).map(frame).collect()
-        }
-        (Some(Found::Generated(process)), _) => {
-            let names = symbolizer.name_generated(process, offsets);
-            names.into_iter().map(|name| Frame::new(Place::Generated, symbols(name))).collect()
-        }
-        (Some(Found::Described(bytes)), _) => runtimes::of_kind(kind)
-            .and_then(|runtime| {
-                runtime.name_frames(Description::new(bytes).with(code.supplement.get().map_or("", |it| it)), offsets)
-            })
-            .unwrap_or_else(unknown),
-        (None, Some(path)) => {
-            let module = Arc::new(Module { path: path.to_string_lossy().into(), build_id: None });
-            offsets.iter().map(|&offset| in_file(&module, offset, Vec::new())).collect()
-        }
-        (None, None) => unknown(),
-    }
-}
-
 /// The whole profile of `interval`.
 pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
+    name_after(&mut EarlierFrames::with_room(0), interval, symbolizer)
+}
+
+/// The same for one of many intervals.
+pub(super) fn name_after(earlier: &mut EarlierFrames, interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
     let RawInterval { mut profile, rows, mut stacks, process_names, stack_ends, files_opened, late_notes, .. } =
         interval;
     files_opened.map(|files| files.wait(if stacks.has_unfinished() { TABLES_WAIT } else { OPEN_WAIT }));
     late_notes.iter().flat_map(|notes| notes.try_iter()).for_each(|note| profile.note(note));
     stacks.take_finished();
-    let named = name_frames(&stacks, symbolizer, &mut profile);
+    let named = frames::name(&stacks, symbolizer, earlier, &mut profile);
     // The name under which a process had most samples is entered last, and stays.
     let mut process_names = Vec::from_iter(process_names);
     process_names.sort_unstable_by_key(|&((_, _, name), samples)| (samples, name));
@@ -126,16 +67,19 @@ pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
     }
     profile.stacks.reserve(rows.len());
     let mut comms = HashMap::<TaskName, Arc<str>>::default();
+    let mut markers = HashMap::<&str, FrameId>::default();
+    let mut marker =
+        |name, profile: &mut Profile| *markers.entry(name).or_insert_with(|| profile.intern(Frame::marker(name)));
     let mut frames = Vec::new();
     for (key, sums) in rows {
         frames.clear();
         match key.shown {
-            Shown::Marker(marker) => frames.push(profile.intern(Frame::marker(marker))),
+            Shown::Marker(name) => frames.push(marker(name, &mut profile)),
             Shown::Stack(user, kernel, source) => {
                 let ends = &stack_ends[usize::from(source)];
                 if let Some(half) = stacks.halves.get(&user) {
                     let is_whole = half.flags & stack::WHOLE != 0;
-                    frames.extend((!is_whole).then(|| profile.intern(Frame::marker(Frame::TRUNCATED))));
+                    frames.extend((!is_whole).then(|| marker(Frame::TRUNCATED, &mut profile)));
                     // Where no walk was wanted, the precise address is all that there is.
                     match half.frames[..] {
                         [leaf] => frames.push(named[leaf as usize]),
@@ -149,20 +93,20 @@ pub fn name(interval: RawInterval, symbolizer: &mut impl Names) -> Profile {
                     }
                     trim_half_restored(&mut frames, &profile);
                 }
-                frames.extend(ends.leaf.iter().map(|leaf| profile.intern(Frame::marker(leaf))));
+                frames.extend(ends.leaf.iter().map(|leaf| marker(leaf, &mut profile)));
             }
         }
-        frames.extend(key.state.map(|state| profile.intern(Frame::marker(state))));
+        frames.extend(key.state.map(|state| marker(state, &mut profile)));
         let comm = comms.entry(key.comm).or_insert_with(|| task_name(key.comm));
-        let total = profile.sums_mut(Stack {
+        let stack = Stack {
             cgroup: key.cgroup,
             pid: key.pid,
             tid: key.tid,
             comm: comm.clone(),
             frames: frames[..].into(),
             weight_page: key.page,
-        });
-        total.merge(&sums);
+        };
+        profile.stacks.entry(stack).and_modify(|total| total.merge(&sums)).or_insert(sums);
     }
     profile.trace_levels();
     symbolizer.take_notes().into_iter().for_each(|note| profile.note(note));
@@ -198,6 +142,7 @@ fn trim_half_restored(frames: &mut Vec<FrameId>, profile: &Profile) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::profile::Symbol;
 
     #[test]
     fn a_walk_that_fails_in_the_return_from_a_signal_keeps_no_user_frame() {

@@ -36,7 +36,7 @@ impl BoundedSum {
             let has_room = *bytes < most_bytes || stack.pid == 0 && stack.frames.len() == 1;
             let (frames_before, rows_before) = (profile.frames.len(), profile.stacks.len());
             let own_id = |&id: &FrameId| {
-                let (own, frame) = (&mut ids[id.0 as usize], next.frame(id));
+                let (own, frame) = (&mut ids[id.0 as usize], next.shared_frame(id));
                 *own = own.or_else(|| profile.find(frame)).or_else(|| has_room.then(|| profile.intern(frame.clone())));
                 *own
             };

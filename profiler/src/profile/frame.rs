@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 /// An index into [`super::Profile::frames`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[repr(transparent)]
 pub struct FrameId(pub u32);
 
 /// A machine frame, which stands for several functions where some were inlined.
@@ -47,7 +48,7 @@ pub enum Language {
 
 impl Place {
     /// Those that [`Frame::kind`] tells all about.
-    const PLAIN: [(Self, &str); 6] = [
+    const PLAIN: &[(Self, &str)] = &[
         (Self::Managed(Language::Python), "python"),
         (Self::Managed(Language::Java), "java"),
         (Self::Managed(Language::Node), "node"),
@@ -58,11 +59,19 @@ impl Place {
 
     /// Its kind, if there is no more to it than that.
     pub fn plain_kind(&self) -> Option<&'static str> {
-        Self::PLAIN.into_iter().find(|(place, _)| place == self).map(|(_, kind)| kind)
+        Self::PLAIN.iter().find(|(place, _)| place == self).map(|&(_, kind)| kind)
+    }
+
+    /// Whether it differs from `other` at most in its offset.
+    pub fn has_file_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File { module, .. }, Self::File { module: others, .. }) => module == others,
+            _ => self == other,
+        }
     }
 
     pub fn of_plain_kind(kind: &str) -> Option<Self> {
-        Self::PLAIN.into_iter().find(|&(_, own)| own == kind).map(|(place, _)| place)
+        Self::PLAIN.iter().find(|&&(_, own)| own == kind).map(|(place, _)| place.clone())
     }
 }
 

@@ -36,10 +36,10 @@ pub struct Neighbours {
 
 impl<'a> Functions<'a> {
     pub fn of(profile: &'a Profile) -> Self {
-        let mut names: IndexSet<_, RandomState> = profile.frames.iter().flat_map(|frame| frame.names()).collect();
+        let mut names: IndexSet<_, RandomState> = profile.all_frames().flat_map(|frame| frame.names()).collect();
         names.sort_unstable();
         let number = |name: Cow<'_, str>| names.get_index_of(&*name).map(|index| index as u32);
-        let by_frame = profile.frames.iter().map(|frame| frame.names().filter_map(number).collect()).collect();
+        let by_frame = profile.all_frames().map(|frame| frame.names().filter_map(number).collect()).collect();
         Self { profile, names, by_frame }
     }
 

@@ -83,7 +83,7 @@ impl Profile {
         let signs = |frame: &Frame| {
             frame.symbols.iter().flat_map(|it| PATTERNS.matches(&it.name)).fold(0, |all, bit| all | 1 << bit)
         };
-        Idleness { profile: self, signs: self.frames.iter().map(signs).collect() }
+        Idleness { profile: self, signs: self.all_frames().map(signs).collect() }
     }
 
     /// The profile with the waits of idle threads under one frame, and a note that says so.

@@ -90,7 +90,7 @@ impl Frame {
 impl Profile {
     /// Makes each source line a function of its own.
     pub fn split_by_line(&mut self) {
-        if self.frames.iter().flat_map(|frame| &frame.symbols).all(|symbol| symbol.line.is_none()) {
+        if self.all_frames().flat_map(|frame| &frame.symbols).all(|symbol| symbol.line.is_none()) {
             self.note("no frame has a source line; build with -g, or give the debug files with --debug-dir".into());
         }
         self.change_frames(|Frame { symbols, place, .. }| {
@@ -105,7 +105,7 @@ impl Profile {
         let depths =
             |frame: &Frame| frame.names().enumerate().filter(|(_, it)| it == function).map(|it| it.0).collect();
         // For each frame, which of the functions that are inlined in each other there are this one.
-        let depths: Vec<Vec<usize>> = self.frames.iter().map(depths).collect();
+        let depths: Vec<Vec<usize>> = self.all_frames().map(depths).collect();
         let mut positions = Positions::default();
         for (stack, sums) in self.stacks.iter().filter(|(_, sums)| measure.of(sums) > 0) {
             let (frames, value) = (self.without_state(stack), measure.of(sums));

@@ -96,7 +96,7 @@ impl Profile {
         let is_shown = |frame: &Frame| frames != Frames::Native || !matches!(frame.place, Place::Managed(_));
         let mut names = BTreeMap::new();
         for (frame, samples) in
-            self.frames.iter().zip(samples).filter(|&(frame, samples)| samples > 0 && is_shown(frame))
+            self.all_frames().zip(samples).filter(|&(frame, samples)| samples > 0 && is_shown(frame))
         {
             for (depth, (name, origin)) in frame.names().zip(frame.origins()).enumerate() {
                 let known = names.entry(name.into_owned()).or_insert(Known { is_hidden: true, ..Known::default() });

@@ -15,6 +15,7 @@ mod memory;
 mod merge;
 mod origin;
 mod select;
+mod shared_frame;
 mod shown;
 mod summary;
 #[cfg(test)]
@@ -39,6 +40,7 @@ pub use lines::{Cost, Positions, SourceLine};
 pub use memory::{Charged, Memory, OomKill, ProcessMemory, rest};
 pub use origin::Origin;
 pub use select::Selection;
+pub use shared_frame::SharedFrame;
 pub use shown::Frames;
 pub use summary::{Measure, Ratio};
 use time::{Figure, Series, Timeline, part};
@@ -62,7 +64,7 @@ pub struct Profile {
     /// The containers of cgroups that appear in some [`Cgroup::waited_behind`] but not in `cgroups`, by path. They let
     /// a report name a noisy neighbour that was outside the target.
     pub neighbours: BTreeMap<Arc<str>, Container>,
-    pub frames: IndexSet<Frame, RandomState>,
+    pub frames: IndexSet<SharedFrame, RandomState>,
     pub stacks: IndexMap<Stack, Sums, RandomState>,
 }
 
@@ -312,8 +314,8 @@ impl Profile {
     pub const WAITS_THINNED: &str = "runq, offcpu and wall time are estimates";
 
     /// The id of `frame`, which is added if it is new.
-    pub fn intern(&mut self, frame: Frame) -> FrameId {
-        FrameId(self.frames.insert_full(frame).0 as u32)
+    pub fn intern(&mut self, frame: impl Into<SharedFrame>) -> FrameId {
+        FrameId(self.frames.insert_full(frame.into()).0 as u32)
     }
 
     /// Our ids for these `frames` of `other`. `ids` remembers them, and has a place for each frame of `other`.
@@ -323,13 +325,15 @@ impl Profile {
         frames: impl Iterator<Item = &'a FrameId>,
         ids: &mut [Option<FrameId>],
     ) -> Arc<[FrameId]> {
-        frames.map(|&id| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.frame(id).clone()))).collect()
+        frames
+            .map(|&id| *ids[id.0 as usize].get_or_insert_with(|| self.intern(other.shared_frame(id).clone())))
+            .collect()
     }
 
     /// Has `change` edit each frame. Frames may then be equal, so their rows are added up.
     pub fn change_frames(&mut self, mut change: impl FnMut(&mut Frame)) {
         let mut ids = Vec::new();
-        for mut frame in std::mem::take(&mut self.frames) {
+        for mut frame in std::mem::take(&mut self.frames).into_iter().map(Frame::from) {
             change(&mut frame);
             ids.push(self.intern(frame));
         }
@@ -340,12 +344,21 @@ impl Profile {
     }
 
     /// The id of `frame`, if it has one.
-    pub fn find(&self, frame: &Frame) -> Option<FrameId> {
+    pub fn find(&self, frame: &SharedFrame) -> Option<FrameId> {
         self.frames.get_index_of(frame).map(|index| FrameId(index as u32))
     }
 
     pub fn frame(&self, id: FrameId) -> &Frame {
         &self.frames[id.0 as usize]
+    }
+
+    pub fn shared_frame(&self, id: FrameId) -> &SharedFrame {
+        &self.frames[id.0 as usize]
+    }
+
+    /// All frames, in the order of their ids.
+    pub fn all_frames(&self) -> impl Iterator<Item = &Frame> {
+        self.frames.iter().map(|frame| &**frame)
     }
 
     /// The sums of `stack`, which start at zero. Set `columns` first.

@@ -90,7 +90,7 @@ impl Profile {
 
     /// Keeps the stacks that have the function with exactly this name.
     pub fn retain_through(&mut self, function: &str) {
-        let frames = Vec::from_iter(self.frames.iter().map(|frame| frame.names().any(|name| name == function)));
+        let frames = Vec::from_iter(self.all_frames().map(|frame| frame.names().any(|name| name == function)));
         self.retain_stacks(|stack| stack.frames.iter().any(|id| frames[id.0 as usize]));
         self.note(format!("only the stacks that have {function}"));
     }
@@ -98,7 +98,7 @@ impl Profile {
     /// For each frame, whether `typed` matches a function's name or, as in pprof, a file's. The latter can match far more than
     /// was meant, so it gets a note.
     fn matching_frames(&mut self, flag: &str, typed: &str) -> Result<Vec<bool>> {
-        let names = self.frames.iter().flat_map(|frame| frame.names_for(typed).chain(files(frame).map(Cow::from)));
+        let names = self.all_frames().flat_map(|frame| frame.names_for(typed).chain(files(frame).map(Cow::from)));
         let pattern = pattern(flag, typed, &Vec::from_iter(names))?;
         let mut first_file = None;
         let is_match = |frame: &Frame| {
@@ -108,7 +108,7 @@ impl Profile {
                     .inspect(|&file| _ = first_file.get_or_insert_with(|| file.to_owned()))
                     .is_some()
         };
-        let frames: Vec<_> = self.frames.iter().map(is_match).collect();
+        let frames: Vec<_> = self.all_frames().map(is_match).collect();
         if let Some(file) = first_file {
             self.note(format!("{flag} {typed} matches the name of a file, {file}, and so all the code in that"));
         } else if !frames.contains(&true) {

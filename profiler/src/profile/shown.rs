@@ -23,7 +23,7 @@ impl Profile {
     /// The profile with only these frames. Rows that are then alike are added up, and a note says what is left out.
     pub fn showing(&self, frames: Frames) -> Cow<'_, Self> {
         let (is_hidden, left_out): (fn(&Frame) -> bool, _) = match frames {
-            _ if !self.frames.iter().any(is_managed) => return Cow::Borrowed(self),
+            _ if !self.all_frames().any(is_managed) => return Cow::Borrowed(self),
             Frames::All => return Cow::Borrowed(self),
             Frames::App => (|frame| frame.is_runtime, "the runtime's own frames count as their callers"),
             Frames::Native => (is_managed, "only native frames are shown"),

@@ -3,6 +3,7 @@
 pub mod directory;
 pub mod otlp;
 mod otlp_proto;
+mod otlp_tables;
 pub mod pyroscope;
 mod queue;
 pub mod receiver;

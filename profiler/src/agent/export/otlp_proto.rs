@@ -1,5 +1,5 @@
 //! The fields of OTLP profiles that we use, numbered as in opentelemetry-proto 1.10. An `i32` is an index into a table
-//! of the [`Dictionary`].
+//! of the [dictionary](dictionary_field).
 
 use prost::Message;
 
@@ -8,8 +8,9 @@ use prost::Message;
 pub struct Request {
     #[prost(message, repeated, tag = "1")]
     pub resources: Vec<ResourceProfiles>,
-    #[prost(message, optional, tag = "2")]
-    pub dictionary: Option<Dictionary>,
+    /// A message that is already encoded.
+    #[prost(bytes = "vec", tag = "2")]
+    pub dictionary: Vec<u8>,
 }
 
 /// `ExportProfilesServiceResponse`.
@@ -27,24 +28,19 @@ pub struct PartialSuccess {
     pub message: String,
 }
 
-/// The first entry of each table is its zero value.
-#[derive(Clone, PartialEq, Eq, Hash, Message)]
-pub struct Dictionary {
-    #[prost(message, repeated, tag = "1")]
-    pub mappings: Vec<Mapping>,
-    #[prost(message, repeated, tag = "2")]
-    pub locations: Vec<Location>,
-    #[prost(message, repeated, tag = "3")]
-    pub functions: Vec<Function>,
-    #[prost(message, repeated, tag = "4")]
-    pub links: Vec<()>,
-    #[prost(string, repeated, tag = "5")]
-    pub strings: Vec<String>,
-    #[prost(message, repeated, tag = "6")]
-    pub attributes: Vec<Attribute>,
-    #[prost(message, repeated, tag = "7")]
-    pub stacks: Vec<Stack>,
+/// Field numbers of `ProfilesDictionary`. The first entry of each table is its zero value.
+pub mod dictionary_field {
+    pub const MAPPINGS: u32 = 1;
+    pub const LOCATIONS: u32 = 2;
+    pub const FUNCTIONS: u32 = 3;
+    pub const LINKS: u32 = 4;
+    pub const STRINGS: u32 = 5;
+    pub const ATTRIBUTES: u32 = 6;
+    pub const STACKS: u32 = 7;
 }
+
+/// The number of the one field of a `Stack`, which has its locations from the leaf on.
+pub const STACK_LOCATIONS: u32 = 1;
 
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 pub struct ResourceProfiles {
@@ -75,6 +71,10 @@ pub struct Value {
     pub text: Option<String>,
     #[prost(int64, optional, tag = "3")]
     pub number: Option<i64>,
+}
+
+pub fn text(text: &str) -> Value {
+    Value { text: Some(text.into()), number: None }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
@@ -127,13 +127,6 @@ pub struct Sample {
     pub attributes: Vec<i32>,
     #[prost(int64, repeated, tag = "4")]
     pub values: Vec<i64>,
-}
-
-/// Leaf first.
-#[derive(Clone, PartialEq, Eq, Hash, Message)]
-pub struct Stack {
-    #[prost(int32, repeated, tag = "1")]
-    pub locations: Vec<i32>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Message)]

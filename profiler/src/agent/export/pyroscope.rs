@@ -56,9 +56,12 @@ fn pprof(whole: &Profile, series: &series::Series) -> Result<Vec<u8>> {
     let samples = rows.iter().map(|(_, sums)| sums.samples).sum();
     let columns = vec![Column { samples, ..whole.columns[column].clone() }];
     let mut part = Profile { start_ns: whole.start_ns, duration_ns: whole.duration_ns, columns, ..Profile::default() };
-    let mut ids = foldhash::HashMap::default();
+    let mut ids = vec![None; whole.frames.len()];
     for (stack, sums) in rows {
-        let own = stack.frames.iter().map(|&id| *ids.entry(id).or_insert_with(|| part.intern(whole.frame(id).clone())));
+        let own = stack
+            .frames
+            .iter()
+            .map(|&id| *ids[id.0 as usize].get_or_insert_with(|| part.intern(whole.shared_frame(id).clone())));
         let stack = Stack {
             cgroup: "".into(),
             pid: 0,

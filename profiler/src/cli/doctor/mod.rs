@@ -4,9 +4,9 @@
 
 mod processes;
 
-use std::fs::{self, File};
+use std::fs;
 use std::hint::black_box;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -220,9 +220,7 @@ fn cgroups() -> Finding {
 }
 
 fn kernel_names() -> Finding {
-    let lines = File::open("/proc/kallsyms").into_iter().flat_map(|file| BufReader::new(file).lines());
-    let function = lines.map_while(Result::ok).find(|line| line.contains(" T "));
-    match function.is_some_and(|line| !line.trim_start_matches('0').starts_with(' ')) {
+    match crate::naming::shows_kernel_addresses() {
         true => fine("/proc/kallsyms gives addresses"),
         false => warning(
             "/proc/kallsyms hides its addresses, so kernel frames will have no names",

@@ -36,6 +36,13 @@ pub mod field {
     pub const FIGURE: u32 = 1004;
 }
 
+/// Field numbers of a [`Sample`]. Those are most of a file, and are written without being built first.
+pub mod sample_field {
+    pub const LOCATIONS: u32 = 1;
+    pub const VALUES: u32 = 2;
+    pub const SLICES: u32 = 1000;
+}
+
 /// Keys of a sample's labels.
 pub mod label {
     pub const CGROUP: &str = "cgroup";

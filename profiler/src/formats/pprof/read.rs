@@ -265,7 +265,7 @@ impl Reader<'_> {
     fn stacks(&mut self, sums: impl Fn(&[u64]) -> Result<Sums>) -> Result<()> {
         let ids = self.frames()?;
         let text: Vec<usize> =
-            self.profile.frames.iter().map(|frame| frame.names().map(|name| name.len()).sum()).collect();
+            self.profile.all_frames().map(|frame| frame.names().map(|name| name.len()).sum()).collect();
         let (no_cgroup, no_comm): (Arc<str>, Arc<str>) = (NO_CGROUP.into(), "".into());
         let samples = self.document.all::<proto::Sample>(field::SAMPLE);
         let kinds = self.profile.kinds();

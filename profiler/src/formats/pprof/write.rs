@@ -10,10 +10,13 @@ use flate2::{Compression, write::GzEncoder};
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use profiler_common::bucket;
-use prost::encoding::{bytes, message, string, uint64};
+use prost::Message;
+use prost::encoding::{bytes, message, uint64};
+use zerocopy::IntoBytes;
 
-use super::proto::{self, field, label};
+use super::proto::{self, field, label, sample_field};
 use super::slices;
+use crate::formats::protobuf::{delimited, packed};
 use crate::profile::time::Chart;
 use crate::profile::{Container, Frame, FrameId, Measure, Place, Profile, Stack, Sums};
 use crate::text::printable;
@@ -43,6 +46,8 @@ struct Tables<'a> {
     functions: IndexSet<(u64, u64, u32), RandomState>,
     /// From path and build id to the highest address.
     mappings: IndexMap<(u64, u64), u64, RandomState>,
+    /// The last place, and the index of its mapping. Most frames have the file of the one before.
+    last_place: Option<(&'a Place, Option<usize>)>,
 }
 
 impl<'a> Tables<'a> {
@@ -54,40 +59,52 @@ impl<'a> Tables<'a> {
         proto::ValueType { name: self.string(name), unit: self.string(unit_name(unit)) }
     }
 
-    /// The id of the mapping, and the address in it.
-    fn place(&mut self, place: &'a Place) -> (u64, u64) {
-        let (path, build_id, address) = match place {
-            Place::File { module, offset } => (Cow::from(&module.path), module.build_id.as_deref(), *offset),
-            Place::Kernel => (proto::KERNEL.into(), None, 0),
+    /// The index of the mapping for `place`, if it has one.
+    fn mapping(&mut self, place: &'a Place) -> Option<usize> {
+        let (path, build_id) = match place {
+            Place::File { module, .. } => (Cow::from(&module.path), module.build_id.as_deref()),
+            Place::Kernel => (proto::KERNEL.into(), None),
             // Other tools colour and filter frames by their mapping.
-            Place::Managed(_) if let Some(kind) = place.plain_kind() => (format!("[{kind}]").into(), None, 0),
-            _ => return (0, 0),
+            Place::Managed(_) => (format!("[{}]", place.plain_kind()?).into(), None),
+            _ => return None,
         };
         let key = (self.string(path), self.string(build_id.unwrap_or_default()));
         let entry = self.mappings.entry(key);
-        let id = entry.index() as u64 + 1;
-        let highest = entry.or_default();
-        *highest = address.max(*highest);
-        (id, address)
+        let index = entry.index();
+        entry.or_default();
+        Some(index)
     }
 
-    fn location(&mut self, id: u64, frame: &'a Frame) -> proto::Location {
-        let (mapping, address) = self.place(&frame.place);
-        let mut lines = Vec::new();
+    /// The id of the mapping, and the address in it.
+    fn place(&mut self, place: &'a Place) -> (u64, u64) {
+        let last = self.last_place.filter(|(last, _)| last.has_file_of(place));
+        let index = last.map_or_else(|| self.mapping(place), |(_, index)| index);
+        self.last_place = Some((place, index));
+        let Some(index) = index else { return (0, 0) };
+        let address = if let Place::File { offset, .. } = place { *offset } else { 0 };
+        self.mappings[index] = address.max(self.mappings[index]);
+        (index as u64 + 1, address)
+    }
+
+    /// Overwrites all of `location`, whose room is used again.
+    fn fill_location(&mut self, location: &mut proto::Location, id: u64, frame: &'a Frame) {
+        (location.id, (location.mapping, location.address)) = (id, self.place(&frame.place));
+        location.lines.clear();
         for (index, name) in frame.names().enumerate() {
             let symbol = frame.symbols.get(index);
-            let file = symbol.and_then(|symbol| symbol.file.as_deref()).unwrap_or_default();
-            let key = (self.string(name), self.string(file), symbol.map_or(0, |symbol| symbol.start_line));
+            let file = symbol.and_then(|symbol| symbol.file.as_deref()).map_or(0, |file| self.string(file));
+            let key = (self.string(name), file, symbol.map_or(0, |symbol| symbol.start_line));
             let function = self.functions.insert_full(key).0 as u64 + 1;
-            lines.push(proto::Line { function, line: symbol.and_then(|symbol| symbol.line).unwrap_or(0).into() });
+            location.lines.push(proto::Line { function, line: symbol.and_then(|it| it.line).unwrap_or(0).into() });
         }
-        lines.reverse();
-        let (kind, is_runtime) = (frame.place.plain_kind().unwrap_or_default().into(), frame.is_runtime);
-        let (unnamed, function_start) = (frame.symbols.is_empty(), frame.function_start);
-        proto::Location { id, mapping, address, lines, unnamed, kind, is_runtime, function_start }
+        location.lines.reverse();
+        frame.place.plain_kind().unwrap_or_default().clone_into(&mut location.kind);
+        (location.unnamed, location.is_runtime) = (frame.symbols.is_empty(), frame.is_runtime);
+        location.function_start = frame.function_start;
     }
 
-    fn labels(&mut self, profile: &'a Profile, stack: &'a Stack) -> Vec<proto::Label> {
+    /// The labels of a sample, encoded.
+    fn labels(&mut self, profile: &'a Profile, stack: &'a Stack) -> Vec<u8> {
         let container = profile.cgroups.get(&stack.cgroup).and_then(|cgroup| cgroup.container.as_ref());
         let container = container.and_then(Container::full_name).unwrap_or_default();
         let weight = stack.weight_page.map_or(0, |page| bucket::page_bounds(page).1);
@@ -100,7 +117,8 @@ impl<'a> Tables<'a> {
             (label::WEIGHT_UP_TO, 0, weight),
         ];
         let present = labels.into_iter().filter(|&(_, text, number)| text != 0 || number != 0);
-        present.map(|(key, text, number)| proto::Label { key: self.string(key), text, number }).collect()
+        let labels = present.map(|(key, text, number)| proto::Label { key: self.string(key), text, number }).collect();
+        proto::Sample { labels, ..Default::default() }.encode_to_vec()
     }
 }
 
@@ -115,39 +133,42 @@ pub fn write_named(profile: &Profile, names: &TypeNames, out: &mut dyn Write) ->
     tables.string("");
     let mut buffer = header(profile, names, &mut tables)?;
 
-    // Sorting puts stacks that share most of their frames next to each other, which compresses far better.
-    let mut rows: Vec<(&Stack, &Sums)> = profile.stacks.iter().collect();
-    rows.sort_unstable_by_key(|(stack, _)| {
-        (&stack.cgroup, stack.pid, stack.tid, &stack.comm, &stack.frames, stack.weight_page)
-    });
-    let kinds = profile.kinds();
-    // So does putting the frames of one file and one function next to each other, which also orders their names.
+    let owners = rows_by_labels(profile);
     let mut ids = vec![0; profile.frames.len()];
-    let is_new = |frame: &&FrameId| std::mem::replace(&mut ids[frame.0 as usize], 1) == 0;
-    let mut used = Vec::from_iter(rows.iter().flat_map(|(stack, _)| &*stack.frames).filter(is_new).copied());
+    profile.stacks.keys().flat_map(|stack| &*stack.frames).for_each(|frame| ids[frame.0 as usize] = 1);
+    let used = (0..).map(FrameId).zip(&ids).filter(|&(_, &id)| id != 0).map(|(frame, _)| frame);
+    let used = in_order_of_files(profile, used);
+    (1..).zip(&used).for_each(|(id, frame)| ids[frame.0 as usize] = id);
     // pprof treats the first mapping as the main program, so add a file that is not a shared library first.
     let is_program = |place: &&Place| matches!(place, Place::File { module, .. } if !module.path.contains(".so"));
-    if let Some(program) = used.iter().map(|&id| &profile.frame(id).place).find(is_program) {
+    let stacks = owners.iter().filter_map(|rows| rows.first()).flat_map(|(stack, _)| &*stack.frames);
+    if let Some(program) = stacks.chain(&used).map(|&id| &profile.frame(id).place).find(is_program) {
         tables.place(program);
     }
-    used.sort_by_cached_key(|&id| position(profile.frame(id)));
-    (1..).zip(&used).for_each(|(id, frame)| ids[frame.0 as usize] = id);
-    for (stack, sums) in rows {
-        let sample = proto::Sample {
-            locations: stack.frames.iter().rev().map(|frame| ids[frame.0 as usize]).collect(),
-            values: [sums.samples].into_iter().chain(sums.values.iter().copied()).collect(),
-            labels: tables.labels(profile, stack),
-            slices: slices::write_row(sums, &kinds),
-        };
-        message::encode(field::SAMPLE, &sample, &mut buffer);
-        if buffer.len() >= CHUNK {
-            out.write_all(&buffer)?;
-            buffer.clear();
+
+    let (kinds, mut sample, mut numbers) = (profile.kinds(), Vec::new(), Vec::new());
+    for rows in &owners {
+        let labels = tables.labels(profile, rows[0].0);
+        for (stack, sums) in rows {
+            sample.clear();
+            let locations = stack.frames.iter().rev().map(|frame| ids[frame.0 as usize]);
+            packed(sample_field::LOCATIONS, locations, &mut numbers, &mut sample);
+            let values = [sums.samples].into_iter().chain(sums.values.iter().copied());
+            packed(sample_field::VALUES, values, &mut numbers, &mut sample);
+            sample.extend_from_slice(&labels);
+            packed(sample_field::SLICES, slices::write_row(sums, &kinds), &mut numbers, &mut sample);
+            delimited(field::SAMPLE, &sample, &mut buffer);
+            if buffer.len() >= CHUNK {
+                out.write_all(&buffer)?;
+                buffer.clear();
+            }
         }
     }
 
+    let mut location = proto::Location::default();
     for (id, &frame) in (1..).zip(&used) {
-        message::encode(field::LOCATION, &tables.location(id, profile.frame(frame)), &mut buffer);
+        tables.fill_location(&mut location, id, profile.frame(frame));
+        message::encode(field::LOCATION, &location, &mut buffer);
     }
     for (id, (&(file, build_id), highest)) in (1..).zip(&tables.mappings) {
         let limit = highest.saturating_add(1);
@@ -159,17 +180,38 @@ pub fn write_named(profile: &Profile, names: &TypeNames, out: &mut dyn Write) ->
         message::encode(field::FUNCTION, &function, &mut buffer);
     }
     for text in tables.strings {
-        string::encode(field::STRING, &text.into_owned(), &mut buffer);
+        delimited(field::STRING, text.as_bytes(), &mut buffer);
     }
     out.write_all(&buffer)?;
     out.finish()?;
     Ok(())
 }
 
-/// What frames are ordered by in a file.
-fn position(frame: &Frame) -> impl Ord {
-    let in_file = if let Place::File { module, offset } = &frame.place { Some((&*module.path, *offset)) } else { None };
-    (frame.kind(), in_file, frame.symbols.first().map(|symbol| (symbol.file.as_deref(), &*symbol.name, symbol.line)))
+/// The rows, in groups that have the same labels. Stacks that share most of their frames are next to each other, which compresses far better.
+fn rows_by_labels(profile: &Profile) -> Vec<Vec<(&Stack, &Sums)>> {
+    let mut groups = IndexMap::<_, Vec<_>, RandomState>::default();
+    for row @ (stack, _) in &profile.stacks {
+        groups.entry((&*stack.cgroup, stack.pid, stack.tid, &*stack.comm, stack.weight_page)).or_default().push(row);
+    }
+    groups.sort_unstable_keys();
+    groups.values_mut().for_each(|rows| rows.sort_unstable_by_key(|(stack, _)| stack.frames.as_bytes()));
+    groups.into_values().collect()
+}
+
+/// Puts the frames of one binary or source file next to each other, which also brings similar names together.
+fn in_order_of_files(profile: &Profile, frames: impl Iterator<Item = FrameId>) -> Vec<FrameId> {
+    let mut files = IndexMap::<&str, Vec<_>, RandomState>::default();
+    for id in frames {
+        let frame = profile.frame(id);
+        let (file, offset) = match &frame.place {
+            Place::File { module, offset } => (Some(&*module.path), *offset),
+            _ => (frame.symbols.first().and_then(|symbol| symbol.file.as_deref()), 0),
+        };
+        files.entry(file.unwrap_or_default()).or_default().push((offset, id));
+    }
+    files.sort_unstable_keys();
+    files.values_mut().for_each(|frames| frames.sort_unstable());
+    files.into_values().flatten().map(|(_, id)| id).collect()
 }
 
 /// Everything but the samples and their tables.

@@ -59,7 +59,7 @@ impl Lines {
 /// A letter for the origin of each function.
 pub fn origins(profile: &Profile, functions: &Functions) -> String {
     let mut origins = vec![Origin::Unknown; functions.names().len()];
-    for (frame, id) in profile.frames.iter().zip(0..) {
+    for (frame, id) in profile.all_frames().zip(0..) {
         for (function, origin) in functions.of_frames(&[FrameId(id)]).zip(frame.origins()) {
             // Several programs may have a function of one name, such as `main`. It is the application's if one of them is.
             if origins[function as usize] != Origin::Application {

@@ -148,7 +148,7 @@ pub fn losses(profile: &Profile) -> Vec<String> {
     }
     all.extend(open_waits(profile));
     all.extend(memory::ended(profile));
-    let mut names = profile.frames.iter().flat_map(|frame| &frame.symbols).map(|symbol| &*symbol.name);
+    let mut names = profile.all_frames().flat_map(|frame| &frame.symbols).map(|symbol| &*symbol.name);
     if profile.columns.iter().any(|column| column.key == Column::WALL)
         && names.any(|name| name.starts_with("runtime.mstart"))
     {
