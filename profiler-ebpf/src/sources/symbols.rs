@@ -18,11 +18,12 @@ static SYMBOL_TEXT: Array<SymbolText> = Array::with_max_entries(1, BPF_F_MMAPABL
 #[unsafe(link_section = ".rodata")]
 static FORMAT: [u8; 4] = *b"%pS\0";
 
-/// Userspace runs this with an address. It writes what a backtrace would show for that, and gives the length with the terminator.
+/// Userspace runs this with an address. It writes what a backtrace would show for that, and a NUL.
 #[raw_tracepoint]
 pub fn find_symbol(context: RawTracePointContext) -> i32 {
     let Some(text) = SYMBOL_TEXT.at(0) else { return 0 };
     let (mut address, room): (u64, _) = (sys::argument(context.as_ptr(), 0), size_of::<SymbolText>() as u32);
     // SAFETY: the sizes are those of the text and of the one argument.
-    unsafe { helper::bpf_snprintf(text.as_mut_ptr().cast(), room, FORMAT.as_ptr().cast(), &raw mut address, 8) as i32 }
+    unsafe { helper::bpf_snprintf(text.as_mut_ptr().cast(), room, FORMAT.as_ptr().cast(), &raw mut address, 8) };
+    0
 }

@@ -36,8 +36,10 @@ impl KernelSymbols {
 
     pub fn find(&self, address: u64) -> Option<KernelSymbol> {
         let text = lock(&self.text);
-        let len = usize::try_from(sys::run(self.program.as_fd(), address, None).ok()?.cast_signed()).ok()?;
-        let bytes = text.words().iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).take(len.checked_sub(1)?);
+        // If the kernel writes nothing, the last answer must not be taken for this one.
+        text.words()[0].store(0, Relaxed);
+        sys::run(self.program.as_fd(), address, None).ok()?;
+        let bytes = text.words().iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).take_while(|&byte| byte != 0);
         parse(&String::from_utf8_lossy(&Vec::from_iter(bytes)), address)
     }
 }

@@ -3,6 +3,7 @@
 profiler_tests::guests_only!();
 
 mod module;
+mod names;
 mod pairs;
 mod precision;
 mod skid;
