@@ -25,6 +25,13 @@ impl Rounds {
         self.0[self.0.len() / 2]
     }
 
+    /// The median, and the range in which the median of endless rounds lies with 95% confidence. That follows from the ranks alone.
+    pub fn with_confidence(&self) -> String {
+        let rounds = self.0.len() as f64;
+        let outside = ((rounds - 1.96 * rounds.sqrt()) / 2.0 - 0.5).max(0.0) as usize;
+        format!("{:.1} ({:.1} to {:.1})", self.median(), self.0[outside], self.0[self.0.len() - 1 - outside])
+    }
+
     pub fn highest(&self) -> f64 {
         self.0[self.0.len() - 1]
     }

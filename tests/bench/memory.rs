@@ -20,13 +20,13 @@ pub fn all() {
 
 /// Each round with a capture lies between two without, so that a drift of the machine cancels.
 fn faults() {
-    const FAULTS: u32 = 16_384;
+    const FAULTS: u32 = 4096;
     let (inside, elsewhere) = (Cgroup::new("faults"), Cgroup::new("empty"));
     let mut program = Gated::start(inside.command(workload("fault_loop")).arg(FAULTS.to_string()));
     // The median of short pieces leaves out those that a neighbour has disturbed.
     let mut per_fault = || {
         let mut pieces = Rounds::default();
-        (0..5).for_each(|_| pieces.push(program.work()[0] as f64));
+        (0..25).for_each(|_| pieces.push(program.work()[0] as f64));
         pieces.median() / f64::from(FAULTS)
     };
     table("A loop of page faults | ns for each, alone | Slower at first, % | From its third second on, %");
@@ -47,7 +47,7 @@ fn faults() {
             }
             alone.push(std::mem::replace(&mut before, after));
         }
-        println!("| {name} | {alone} | {at_first:.1} | {later:.1} |");
+        println!("| {name} | {:.0} | {} | {} |", alone.median(), at_first.with_confidence(), later.with_confidence());
     }
 }
 
@@ -73,7 +73,7 @@ fn redis() {
         programs.push(100.0 * cost.program_ns / (ROUND / 2).as_nanos() as f64);
     }
     table("redis under load: fewer commands, % | The same with no capture | eBPF, % of a core");
-    println!("| {slower:.1} | {noise:.1} | {programs:.4} |");
+    println!("| {} | {} | {programs:.4} |", slower.with_confidence(), noise.with_confidence());
 }
 
 fn own_memory() {
