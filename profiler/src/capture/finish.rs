@@ -23,6 +23,7 @@ impl Capture {
         let mut fresh = RawInterval::new(&self.layout, &self.meter.counters.counters, &self.plan);
         fresh.profile.notes.clone_from(&self.notes);
         let mut interval = std::mem::replace(&mut self.interval, fresh);
+        self.interval.reserve_like(&interval);
         if let Some(clock) = self.layout.plain_clock().filter(|_| self.plan.wall) {
             interval.divide_running_time(clock);
         }

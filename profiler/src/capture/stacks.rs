@@ -20,8 +20,6 @@ use crate::bpf::KernelSymbols;
 const BYTES_PER_FRAME: usize = 256;
 const BYTES_PER_HALF: usize = 64;
 const BYTES_PER_PART: usize = 64;
-/// Most stacks have fewer.
-const USUAL_FRAMES: usize = 192;
 /// With all inlined methods. A deeper stack is truncated.
 const MOST_FRAMES: usize = USER_FRAMES * DEEP_STACK_PARTS as usize;
 
@@ -51,6 +49,8 @@ pub struct Stacks {
     pub bytes: usize,
     /// By id, where each part has been spelled out. A runtime's stacks share most of their parts.
     parts: HashMap<ObjectId, (Arc<[u32]>, Range<usize>)>,
+    /// Room that is used again for the frames and the new parts of each half.
+    rooms: (Vec<u32>, Vec<(ObjectId, Range<usize>)>),
     /// The halves whose walk is being finished.
     unfinished: Vec<(u64, Outcome)>,
 }
@@ -70,6 +70,14 @@ impl Stacks {
         self.halves.insert(id, Walk { frames, flags });
     }
 
+    /// Makes room for as much as `last` has, up to `most` entries of each kind.
+    pub fn reserve_like(&mut self, last: &Self, most: usize) {
+        self.halves.reserve(last.halves.len().min(most));
+        self.frames.reserve(last.frames.len().min(most));
+        self.code.reserve(last.code.len().min(most));
+        self.parts.reserve(last.parts.len().min(most));
+    }
+
     pub fn has_unfinished(&self) -> bool {
         !self.unfinished.is_empty()
     }
@@ -86,7 +94,8 @@ impl Stacks {
 
     /// The frames of `half`, with those of each part in its place.
     fn spell_out(&mut self, half: &Half) -> Arc<[u32]> {
-        let (mut frames, mut open, mut new_parts) = (Vec::with_capacity(USUAL_FRAMES), Vec::new(), Vec::new());
+        let ((frames, new_parts), mut open) = (&mut self.rooms, Vec::new());
+        frames.clear();
         let mut inner = Open::new(half, ObjectId::NONE, 0);
         while frames.len() < MOST_FRAMES {
             match inner.frames.next() {
@@ -115,7 +124,7 @@ impl Stacks {
         }
         let frames = Arc::<[u32]>::from(&frames[..frames.len().min(MOST_FRAMES)]);
         self.bytes += BYTES_PER_PART * new_parts.len();
-        self.parts.extend(new_parts.into_iter().map(|(id, place)| (id, (frames.clone(), place))));
+        self.parts.extend(new_parts.drain(..).map(|(id, place)| (id, (frames.clone(), place))));
         frames
     }
 }

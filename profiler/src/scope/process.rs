@@ -132,8 +132,9 @@ pub fn code_mappings(pid: u32) -> Vec<CodeMapping> {
 /// Parses one line of `/proc/PID/maps`, if it maps a file's code privately. A path need not be UTF-8, and a parser that
 /// works on text would reject the whole file for one such path, so this works on bytes.
 fn code_mapping(line: &[u8]) -> Option<CodeMapping> {
-    let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
-    let [range, [_, _, b'x', b'p'], offset, device, inode, path] = fields[..] else { return None };
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let (range, [_, _, b'x', b'p']) = (fields.next()?, fields.next()?) else { return None };
+    let (offset, device, inode, path) = (fields.next()?, fields.next()?, fields.next()?, fields.next()?);
     let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
     let path = path.trim_ascii_start();
     let (path, is_deleted) = path.strip_suffix(b" (deleted)").map_or((path, false), |path| (path, true));

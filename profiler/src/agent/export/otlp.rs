@@ -54,7 +54,7 @@ impl Sink for Otlp {
     fn encode(&self, profile: &Profile) -> Result<Vec<Part>> {
         let host = host_name();
         let part = |series: Series| {
-            let mut tables = Tables::new(profile);
+            let mut tables = Tables::new(profile, series.rows.len());
             let scope = Some(proto::Scope { name: "profiler".into(), version: env!("CARGO_PKG_VERSION").into() });
             let scopes = vec![proto::ScopeProfiles { scope, profiles: vec![tables.profile(&series)] }];
             let resources = vec![proto::ResourceProfiles { resource: Some(self.resource(&series, &host)), scopes }];

@@ -81,8 +81,9 @@ pub fn text(text: &str) -> Value {
 pub struct ScopeProfiles {
     #[prost(message, optional, tag = "1")]
     pub scope: Option<Scope>,
-    #[prost(message, repeated, tag = "2")]
-    pub profiles: Vec<Profile>,
+    /// Each is a [`Profile`] that is already encoded.
+    #[prost(bytes = "vec", repeated, tag = "2")]
+    pub profiles: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
@@ -93,12 +94,13 @@ pub struct Scope {
     pub version: String,
 }
 
+/// The number of the field of a [`Profile`] that has each [`Sample`]. Those are encoded one by one, after the rest.
+pub const PROFILE_SAMPLES: u32 = 2;
+
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 pub struct Profile {
     #[prost(message, optional, tag = "1")]
     pub sample_type: Option<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    pub samples: Vec<Sample>,
     #[prost(fixed64, tag = "3")]
     pub start_ns: u64,
     #[prost(uint64, tag = "4")]

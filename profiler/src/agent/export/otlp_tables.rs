@@ -13,7 +13,7 @@ use super::random_id;
 use super::series::Series;
 use super::types::CPU;
 use crate::formats::pprof::unit_name;
-use crate::formats::protobuf::{delimited, packed};
+use crate::formats::protobuf::{Distinct, delimited, packed};
 use crate::profile::{Frame, Language, Place, Profile, Stack, sum};
 use crate::proportion::divide;
 
@@ -46,14 +46,15 @@ pub struct Tables<'a> {
     strings: Table<Cow<'a, str>>,
     attributes: Table<proto::Attribute>,
     /// These two are most of a request, and are kept encoded.
-    locations: Table<Box<[u8]>>,
-    stacks: Table<Box<[u8]>>,
+    locations: Distinct,
+    stacks: Distinct,
     /// By frame, its location, or 0 if it has not been met.
     met: Vec<i32>,
     origins: Vec<(&'a Place, Origin)>,
     threads: foldhash::HashMap<(&'a str, u32), [i32; 2]>,
     /// Room that is used again for each location and stack.
     location: proto::Location,
+    encoded_location: Vec<u8>,
     rooms: [Vec<u8>; 2],
 }
 
@@ -62,23 +63,27 @@ fn signed(value: u64) -> i64 {
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(profile: &'a Profile) -> Self {
-        let (mappings, functions, strings, attributes, locations, stacks, origins, threads, location, rooms) =
-            Default::default();
-        let met = vec![0; profile.frames.len()];
+    /// For so many `rows` of `profile`.
+    pub fn new(profile: &'a Profile, rows: usize) -> Self {
+        let [locations, stacks] = [field::LOCATIONS, field::STACKS].map(|tag| {
+            let mut table = Distinct::new(tag, rows);
+            table.index(&[]);
+            table
+        });
         Self {
             profile,
-            mappings,
-            functions,
-            strings,
-            attributes,
+            mappings: Table::default(),
+            functions: Table::default(),
+            strings: Table::default(),
+            attributes: Table::default(),
             locations,
             stacks,
-            met,
-            origins,
-            threads,
-            location,
-            rooms,
+            met: vec![0; profile.frames.len()],
+            origins: Vec::new(),
+            threads: Default::default(),
+            location: Default::default(),
+            encoded_location: Vec::new(),
+            rooms: Default::default(),
         }
     }
 
@@ -130,7 +135,9 @@ impl<'a> Tables<'a> {
             location.lines.push(proto::Line { function, line: symbol.and_then(|it| it.line).unwrap_or(0).into() });
         }
         location.lines.reverse();
-        self.locations.index(location.encode_to_vec().into())
+        self.encoded_location.clear();
+        location.encode_raw(&mut self.encoded_location);
+        self.locations.index(&self.encoded_location) as i32
     }
 
     /// The stack and the attributes, which together tell one sample from another. An attribute that it lacks is 0.
@@ -144,7 +151,7 @@ impl<'a> Tables<'a> {
         });
         encoded.clear();
         packed(proto::STACK_LOCATIONS, locations, &mut numbers, &mut encoded);
-        let index = self.stacks.index(encoded[..].into());
+        let index = self.stacks.index(&encoded) as i32;
         self.rooms = [numbers, encoded];
         let thread = (&*stack.comm, stack.pid);
         let attributes = self.threads.get(&thread).copied().unwrap_or_else(|| {
@@ -160,10 +167,11 @@ impl<'a> Tables<'a> {
         proto::ValueType { name: self.strings.index(name.into()), unit: self.strings.index(unit_name(unit).into()) }
     }
 
-    pub fn profile(&mut self, series: &'a Series) -> proto::Profile {
+    /// The profile of `series`, encoded.
+    pub fn profile(&mut self, series: &'a Series) -> Vec<u8> {
         let profile = self.profile;
         let (column, kind) = (&profile.columns[series.column], &series.kind);
-        let mut values = IndexMap::<_, u64, RandomState>::default();
+        let mut values = IndexMap::<_, u64, _>::with_capacity_and_hasher(series.rows.len(), RandomState::default());
         for (stack, sums) in &series.rows {
             crate::profile::add(values.entry(self.identity(stack)).or_default(), sums.values[series.column]);
         }
@@ -185,31 +193,34 @@ impl<'a> Tables<'a> {
             values.values_mut().zip(counts).for_each(|(value, count)| *value = count);
             values.retain(|_, count| *count > 0);
         }
-        let sample = |((stack, attributes), value): ((_, [i32; 2]), _)| {
-            let attributes = attributes.into_iter().filter(|&index| index != 0).collect();
-            proto::Sample { stack, attributes, values: vec![signed(value)] }
-        };
-        proto::Profile {
+        let head = proto::Profile {
             sample_type: Some(self.value_type(sample_type)),
-            samples: values.into_iter().map(sample).collect(),
             start_ns: profile.start_ns,
             duration_ns: profile.duration_ns,
             period_type: period_type.map(|names| self.value_type(names)),
             period: signed(period),
             id: random_id().into(),
+        };
+        let (mut out, mut sample) = (head.encode_to_vec(), proto::Sample { values: vec![0], ..Default::default() });
+        for ((stack, attributes), value) in values {
+            (sample.stack, sample.values[0]) = (stack, signed(value));
+            sample.attributes.clear();
+            sample.attributes.extend(attributes.into_iter().filter(|&index| index != 0));
+            message::encode(proto::PROFILE_SAMPLES, &sample, &mut out);
         }
+        out
     }
 
     /// The dictionary, encoded.
     pub fn dictionary(self) -> Vec<u8> {
         let mut out = Vec::new();
         self.mappings.0.iter().for_each(|mapping| message::encode(field::MAPPINGS, mapping, &mut out));
-        self.locations.0.iter().for_each(|location| delimited(field::LOCATIONS, location, &mut out));
+        out.extend_from_slice(&self.locations.encoded);
         self.functions.0.iter().for_each(|function| message::encode(field::FUNCTIONS, function, &mut out));
         delimited(field::LINKS, &[], &mut out);
         self.strings.0.iter().for_each(|text| delimited(field::STRINGS, text.as_bytes(), &mut out));
         self.attributes.0.iter().for_each(|attribute| message::encode(field::ATTRIBUTES, attribute, &mut out));
-        self.stacks.0.iter().for_each(|stack| delimited(field::STACKS, stack, &mut out));
+        out.extend_from_slice(&self.stacks.encoded);
         out
     }
 }

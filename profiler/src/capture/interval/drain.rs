@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use profiler_common::config::GROUP_SIZE;
 use profiler_common::tables::{Page, Row, RowKey, TaskName, kind};
 use profiler_common::{bucket, memory_level};
 
@@ -120,12 +121,14 @@ impl Drain<'_> {
             None => {}
         }
         let column = self.interval.weight_columns.get(source).copied().flatten();
-        let mut values = Vec::from_iter(column.map(|column| (column, weight)));
-        for (&counter, value) in counters.iter().zip(row.sums.values) {
+        let mut values = [None; 1 + GROUP_SIZE];
+        values[0] = column.map(|column| (column, weight));
+        for ((&counter, value), place) in counters.iter().zip(row.sums.values).zip(&mut values[1..]) {
             let value = self.scaled(counter, value);
-            values.extend(self.interval.count(counter, &cgroup, value).map(|column| (column, value)));
+            *place = self.interval.count(counter, &cgroup, value).map(|column| (column, value));
         }
-        values.iter().for_each(|&(column, _)| self.interval.profile.columns[column].samples += row.sums.samples);
+        let values = values.into_iter().flatten();
+        values.clone().for_each(|(column, _)| self.interval.profile.columns[column].samples += row.sums.samples);
         self.interval.add(key, spread, samples, values);
     }
 

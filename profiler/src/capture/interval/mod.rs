@@ -138,6 +138,13 @@ impl RawInterval {
         }
     }
 
+    /// An interval is mostly as large as the `last`, and growing a table step by step costs as much as filling it.
+    pub fn reserve_like(&mut self, last: &Self) {
+        const MOST_ENTRIES: usize = 8192;
+        self.rows.reserve(last.rows.len().min(MOST_ENTRIES));
+        self.stacks.reserve_like(&last.stacks, MOST_ENTRIES);
+    }
+
     /// All but the stacks.
     pub fn figures(&self) -> &Profile {
         &self.profile

@@ -1,5 +1,6 @@
 //! From the description of a method or a stub to its frames.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use profiler_common::runtimes::java::{object, unsigned5};
@@ -16,9 +17,9 @@ pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Ve
     let excluded = description.number()? & 1;
     let [class, method, file] = [(); 3].map(|()| description.bytes().map(text));
     let (class, lines) = (class?, line_table(description.bytes()?, excluded));
-    let name: Arc<str> = format!("{}.{}", lasting_name(&class).replace('/', "."), method?).into();
+    let name: Arc<str> = [&*lasting_name(&class).replace('/', "."), ".", &method?].concat().into();
     let package = class.rfind('/').map_or("", |slash| &class[..=slash]);
-    let file: Option<Arc<str>> = file.filter(|file| !file.is_empty()).map(|file| format!("{package}{file}").into());
+    let file: Option<Arc<str>> = file.filter(|file| !file.is_empty()).map(|file| [package, &file].concat().into());
     let frame = |position: &u64| {
         // The table need not be in order.
         let before = lines.iter().filter(|&&(start, _)| u64::from(start) <= position.saturating_sub(1));
@@ -29,12 +30,15 @@ pub fn name_frames(mut description: Description, positions: &[u64]) -> Option<Ve
 }
 
 /// The JVM's "modified UTF-8" encodes each UTF-16 unit by itself, so it has no sequence of four bytes.
-fn text(bytes: &[u8]) -> String {
+fn text(bytes: &[u8]) -> Cow<'_, str> {
+    if bytes.is_ascii() {
+        return String::from_utf8_lossy(bytes);
+    }
     let unit = |sequence: &[u8]| {
         let first = u16::from(sequence[0] & [0x7f, 0x1f, 0x0f][(sequence.len() - 1).min(2)]);
         sequence[1..].iter().fold(first, |unit, &byte| unit << 6 | u16::from(byte & 0x3f))
     };
-    String::from_utf16_lossy(&bytes.chunk_by(|_, next| next & 0xc0 == 0x80).map(unit).collect::<Vec<_>>())
+    String::from_utf16_lossy(&bytes.chunk_by(|_, next| next & 0xc0 == 0x80).map(unit).collect::<Vec<_>>()).into()
 }
 
 /// A class's name without what differs from run to run: the address of a hidden class, and the number of a lambda.
@@ -100,7 +104,8 @@ mod tests {
                 0 | 0x80..0x800 => vec![0xc0 | (unit >> 6) as u8, 0x80 | unit as u8 & 0x3f],
                 _ => vec![0xe0 | (unit >> 12) as u8, 0x80 | (unit >> 6) as u8 & 0x3f, 0x80 | unit as u8 & 0x3f],
             };
-            prop_assert_eq!(text(&name.encode_utf16().flat_map(sequence).collect::<Vec<_>>()), name);
+            let bytes = Vec::from_iter(name.encode_utf16().flat_map(sequence));
+            prop_assert_eq!(text(&bytes), name);
         }
     }
 }

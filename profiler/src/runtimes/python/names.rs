@@ -41,8 +41,12 @@ pub fn name_frames(description: Description, positions: &[u64]) -> Option<Vec<Fr
 /// A string has a code point in every one, two or four bytes.
 fn string(description: &mut Description) -> Option<String> {
     let width = description.number().filter(|width| [1, 2, 4].contains(width))?;
+    let bytes = description.bytes()?;
+    if width == 1 && bytes.is_ascii() {
+        return Some(String::from_utf8_lossy(bytes).into());
+    }
     let code_point = |bytes: &[u8]| bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u32::from(byte));
-    let characters = description.bytes()?.chunks_exact(width as usize).map(code_point).map(char::from_u32);
+    let characters = bytes.chunks_exact(width as usize).map(code_point).map(char::from_u32);
     Some(characters.map(|character| character.unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
 }
 
