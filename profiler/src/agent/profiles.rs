@@ -141,6 +141,7 @@ impl Profiles {
                     self.namer.forget_names();
                 }
                 crate::heap::trim();
+                crate::heap::release_start_up_code();
             }
         }
         self.watchers.into_iter().for_each(Watcher::answer);
