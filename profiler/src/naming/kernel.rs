@@ -32,8 +32,10 @@ impl Kernel {
     pub fn name(&mut self, symbols: &KernelSymbols, addresses: &[u64], notes: &mut Notes) -> Vec<Option<KernelName>> {
         self.is_allowed = self.is_allowed || shows_kernel_addresses();
         if !self.is_allowed {
-            let why = "it hides the addresses); it takes CAP_SYSLOG and kernel.kptr_restrict below 2";
-            notes.add(format!("kernel frames have no names: /proc/kallsyms cannot be used ({why}"));
+            let remedy = "it takes CAP_SYSLOG and kernel.kptr_restrict below 2";
+            notes.add(format!(
+                "kernel frames have no names: /proc/kallsyms cannot be used (it hides the addresses); {remedy}"
+            ));
             return vec![None; addresses.len()];
         }
         let (mut last, mut programs) = (None::<KernelSymbol>, None);
