@@ -30,9 +30,9 @@ fn faults() {
         pieces.median() / f64::from(FAULTS)
     };
     table("A loop of page faults | ns for each, alone | Slower at first, % | From its third second on, %");
-    for (name, target) in [("In the target", &inside), ("Outside it", &elsewhere)] {
+    for (name, target, captures) in [("In the target", &inside, 151), ("Outside it", &elsewhere, 61)] {
         let ([mut alone, mut at_first, mut later], mut before) = ([(); 3].map(|()| Rounds::default()), per_fault());
-        for _ in 0..61 {
+        for _ in 0..captures {
             let live = Live::start(["memory", "-G", target.path()]);
             live.wait_for_tables();
             let (start, first) = (Instant::now(), per_fault());
