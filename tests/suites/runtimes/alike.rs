@@ -58,7 +58,10 @@ fn native_frames_lie_between_the_runtimes_in_true_order() {
 
 #[test]
 fn five_hundred_frames_of_recursion_are_all_there() {
+    // If the JVM inlined `spin`, it would get some samples of `descend` on the way down, at a smaller depth.
+    let flags = ["-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,*Cart::spin"];
     for runtime in each_of_all() {
+        let runtime = if runtime.is_java() { runtime.with(&flags) } else { runtime };
         let profile = runtime.record("deep", 0.7);
         assert_plays(&runtime, &profile, &["deep", "descend", "Cart.spin"]);
         let (descend, spin) = (runtime.name("descend"), runtime.name("Cart.spin"));
