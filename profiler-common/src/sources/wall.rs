@@ -13,6 +13,8 @@ pub struct Account {
     pub owed_ns: [u64; 3],
     /// The same for preemptions outside system calls.
     pub preempted_ns: u64,
+    /// By state: the time of waits whose end was not seen. A later sample has another stack, and so must not carry it.
+    pub unseen_ns: [u64; 3],
     /// By state: how much more waiting there is until the next sample.
     pub until_sample_ns: [u64; 3],
     /// A value of [`plan`] for the current wait, and the user stack if that has been taken.
@@ -58,7 +60,8 @@ impl Clock {
 /// spent waiting, so a wait is hit in proportion to its length. If this one is, gives how much of it lies after the sample.
 #[inline(always)]
 pub fn pass(until_sample_ns: &mut u64, ns: u64, period: u64, random: impl FnOnce() -> u64) -> Option<u64> {
-    let Some(after) = ns.checked_sub(*until_sample_ns) else {
+    // A preemption has no blocked part, and must not be hit there even if a sample is due at once.
+    let Some(after) = ns.checked_sub(*until_sample_ns).filter(|_| ns != 0) else {
         *until_sample_ns -= ns;
         return None;
     };
@@ -143,6 +146,13 @@ mod tests {
                 prop_assert!(charged.abs_diff(rounds * length) < 250_000, "{charged} for {}", rounds * length);
             }
         }
+    }
+
+    #[test]
+    fn a_wait_of_no_length_is_never_hit() {
+        let mut until = Account::default().until_sample_ns[0];
+        assert_eq!(pass(&mut until, 0, 1024, || 0), None);
+        assert_eq!(pass(&mut until, 7, 1024, || 0), Some(7));
     }
 
     #[test]

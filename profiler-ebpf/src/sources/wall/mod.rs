@@ -66,8 +66,8 @@ fn turn(account: &mut Account, next: Clock, now: u64) -> u64 {
 fn turn_running(account: &mut Account, next: Clock, now: u64) {
     let runnable_ns = turn(account, next, now);
     if runnable_ns | sys::load(&account.blocked_ns) != 0 {
-        sys::add(&mut account.owed_ns[RUNNABLE as usize], runnable_ns);
-        sys::add(&mut account.owed_ns[BLOCKED as usize], sys::swap(&mut account.blocked_ns, 0));
+        sys::add(&mut account.unseen_ns[RUNNABLE as usize], runnable_ns);
+        sys::add(&mut account.unseen_ns[BLOCKED as usize], sys::swap(&mut account.blocked_ns, 0));
     }
 }
 
@@ -124,7 +124,8 @@ pub fn wall_exit(_: BtfTracePointContext) -> i32 {
 fn take_owed(account: &mut Account, mut each: impl FnMut(u64, u64)) {
     sys::add(&mut account.owed_ns[RUNNABLE as usize], sys::swap(&mut account.preempted_ns, 0));
     for state in [RUNNING, RUNNABLE, BLOCKED] {
-        each(state, sys::swap(&mut account.owed_ns[state as usize], 0));
+        let unseen_ns = sys::swap(&mut account.unseen_ns[state as usize], 0);
+        each(state, sys::swap(&mut account.owed_ns[state as usize], 0) + unseen_ns);
     }
 }
 

@@ -27,9 +27,9 @@ pub fn forget(thread: &mut Thread) {
 /// Voids what is left from before a pause. The sweep then starts the clock anew.
 #[inline(always)]
 pub fn resume(thread: &mut Thread) {
-    let Account { clock, blocked_ns, preempted_ns, owed_ns: [running, runnable, blocked], .. } = &mut thread.wall;
-    for word in [clock, blocked_ns, preempted_ns, running, runnable, blocked] {
-        sys::store(word, 0);
+    let Account { clock, blocked_ns, preempted_ns, owed_ns, unseen_ns, .. } = &mut thread.wall;
+    for words in [[clock, blocked_ns, preempted_ns], owed_ns.each_mut(), unseen_ns.each_mut()] {
+        words.into_iter().for_each(|word| sys::store(word, 0));
     }
 }
 

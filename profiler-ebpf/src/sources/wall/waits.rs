@@ -174,7 +174,7 @@ fn end_wait(account: &mut Account, cpu: &mut Cpu, runnable_ns: u64) {
         }
         _ => {
             sys::add(&mut account.preempted_ns, runnable_ns);
-            sys::add(&mut account.owed_ns[BLOCKED as usize], due[BLOCKED as usize]);
+            sys::add(&mut account.unseen_ns[BLOCKED as usize], due[BLOCKED as usize]);
             return;
         }
     }
