@@ -32,11 +32,11 @@ pub fn run_on_host(suite: &Path, profiler: &Path, arguments: &[String], variable
     result.map_err(|error| anyhow!("{error:#}{}", panics(&String::from_utf8_lossy(&output))))
 }
 
-/// Where and why each failed test panicked, a line each. The log is long, and often only its end is kept.
+/// Where and why each failed test panicked, with the last lines that it printed before that and the first after. The log is
+/// long, and often only its end is kept.
 pub fn panics(output: &str) -> String {
-    let pairs = output.lines().zip(output.lines().skip(1));
-    pairs
-        .filter(|(line, _)| line.contains(" panicked at "))
-        .map(|(place, why)| format!("\n{place} {why:.400}"))
-        .collect()
+    let lines: Vec<_> = output.lines().collect();
+    let places = (0..lines.len()).filter(|&index| lines[index].contains(" panicked at "));
+    let around = |index: usize| lines.iter().skip(index.saturating_sub(4)).take(9);
+    places.flat_map(around).map(|line| format!("\n{line:.400}")).collect()
 }
