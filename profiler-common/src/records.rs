@@ -40,6 +40,8 @@ pub mod kind {
     pub const VDSO: u32 = 10;
     /// `detail` is a value of [`crate::sources::memory::event`].
     pub const MEMORY: u32 = 11;
+    /// A walk of the process in `detail` needs what is at the address `id`, in a page of a file or of shared memory that it lacks.
+    pub const PAGE_WANTED: u32 = 12;
 }
 
 /// The parts that are sent for an unfinished walk, in their order.

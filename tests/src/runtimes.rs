@@ -31,16 +31,24 @@ pub fn each(kind: &'static str) -> impl Iterator<Item = Runtime> {
     builds.inspect(|runtime| {
         eprintln!("with {}", runtime.program.display());
         if runtime.is_java() {
-            lock_class_archive(&runtime.program);
+            lock_class_archives(&runtime.program);
         }
     })
 }
 
-/// Keeps a JVM's shared class archive, if it has one, in memory until the suite ends. A machine that reclaims memory ahead of
-/// need drops its pages at any time, and a stack is truncated at a method that is described in such a page.
-fn lock_class_archive(java: &Path) {
-    let archive = fs::canonicalize(java).unwrap().with_file_name("../lib/server/classes.jsa");
-    let Ok(file) = File::open(archive) else { return };
+/// The shared class archives of a JVM. Which of them it uses depends on its flags, such as those for its collector.
+pub fn class_archives(java: &Path) -> Vec<PathBuf> {
+    let files = fs::read_dir(fs::canonicalize(java).unwrap().with_file_name("../lib/server")).into_iter().flatten();
+    files.map(|file| file.unwrap().path()).filter(|path| path.extension() == Some("jsa".as_ref())).collect()
+}
+
+/// Keeps a JVM's archives in memory until the suite ends. A machine that reclaims memory ahead of need drops their pages at
+/// any time, and stacks are truncated until the profiler has brought those back.
+fn lock_class_archives(java: &Path) {
+    class_archives(java).iter().for_each(|archive| lock_in_memory(&File::open(archive).unwrap()));
+}
+
+fn lock_in_memory(file: &File) {
     let (len, flags) = (file.metadata().unwrap().len() as usize, libc::MAP_SHARED | libc::MAP_LOCKED);
     // SAFETY: the mapping is new, and nothing reads it.
     let start = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_READ, flags, file.as_raw_fd(), 0) };

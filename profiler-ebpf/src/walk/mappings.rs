@@ -164,6 +164,12 @@ impl Mappings {
         self.find(address) && self.is_executable()
     }
 
+    /// Whether a private mapping of a file holds `address`. With `may_be_shared`, so may a shared one, or shared memory.
+    #[inline(always)]
+    pub fn has_file_at(&mut self, address: u64, may_be_shared: bool) -> bool {
+        self.find(address) && self.member(offset!(vma_file)) != 0 && (may_be_shared || !self.is_shared())
+    }
+
     #[inline(always)]
     fn is_executable(&self) -> bool {
         self.member(offset!(vma_flags)) & VM_EXEC != 0

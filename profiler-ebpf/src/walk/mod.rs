@@ -1,5 +1,6 @@
 //! The walk up a user stack: one loop over its frames, and one step for each kind of frame.
 
+mod dropped_pages;
 #[cfg(feature = "example-runtime")]
 mod example;
 mod fiber;
@@ -93,6 +94,10 @@ fn walk(scratch: &mut Scratch) -> bool {
     if outcome != STOP || end_of_native_walk(scratch) != STOP {
         let workspace = workspace::at(scratch.slot as u32);
         Steps { scratch, window, workspace }.repeat(MOST_STEPS / STEPS_PER_ROUND);
+        // A walk from outside brings its pages in as it copies them.
+        if !cfg!(feature = "remote") {
+            dropped_pages::ask_for_page(scratch, workspace);
+        }
     }
     if scratch.turns.is_broken != 0 {
         scratch.stack.header.detail &= !flags::WHOLE;

@@ -55,6 +55,10 @@ pub enum Record {
         file: ObjectId,
         bias: u64,
     },
+    PageWanted {
+        pid: u32,
+        address: u64,
+    },
     /// The name of the ancestor `steps` above the cgroup `id`.
     CgroupName {
         id: u64,
@@ -130,6 +134,7 @@ impl Record {
             kind::LAYOUT_WANTED => {
                 Self::LayoutWanted { pid: detail, file: ObjectId(id), bias: u64::read_from_bytes(body).ok()? }
             }
+            kind::PAGE_WANTED => Self::PageWanted { pid: detail, address: id },
             kind::CGROUP => {
                 let CgroupName { id: ancestor, name } = CgroupName::read_from_bytes(body).ok()?;
                 let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();

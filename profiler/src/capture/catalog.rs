@@ -142,6 +142,9 @@ impl Catalog {
                 Record::LayoutWanted { pid, file, bias } => {
                     self.files.iter().for_each(|files| _ = files.submit(Job::Layout(pid, Loaded { file, bias })));
                 }
+                Record::PageWanted { pid, address } => {
+                    self.files.iter_mut().for_each(|files| files.pages.want(pid, address));
+                }
                 Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
                 Record::DrainSoon => wants_drain = true,
                 Record::Process { pid, change } => changed(pid, change),

@@ -16,6 +16,7 @@ use profiler_common::frame::ObjectId;
 use profiler_common::runtimes::FrameKind;
 
 use super::builder;
+use super::dropped_pages::DroppedPages;
 use super::kept::Ticket;
 use super::opener::Opener;
 use super::unfinished::Unfinished;
@@ -85,7 +86,7 @@ pub(super) enum Build {
 /// Unfinished walks that share one place in the queues, so that they leave room for files. More can be added until they are taken.
 pub type Batch = Arc<Mutex<Option<Vec<Unfinished>>>>;
 
-/// The handle of the two threads, which end when it is dropped.
+/// The handle of the threads, which end when it is dropped.
 pub struct Files {
     jobs: SyncSender<Job>,
     /// That of the last job, if it was one.
@@ -93,6 +94,7 @@ pub struct Files {
     /// The last interval takes them along.
     pub notes: Option<Receiver<String>>,
     pub vdso: Arc<Code>,
+    pub(super) pages: DroppedPages,
 }
 
 impl Files {
@@ -105,7 +107,7 @@ impl Files {
         let own_vdso = vdso.clone();
         spawn("unwind-tables", move || builder::run(store, &build_queue, note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
-        Ok(Self { jobs, batch: RefCell::default(), notes: Some(notes), vdso })
+        Ok(Self { jobs, batch: RefCell::default(), notes: Some(notes), vdso, pages: DroppedPages::default() })
     }
 
     /// Gives false if too many jobs are waiting.

@@ -4,6 +4,7 @@ mod builder;
 mod catalog;
 mod clock;
 mod collect;
+mod dropped_pages;
 mod duty_cycle;
 mod files;
 mod finish;

@@ -17,10 +17,11 @@ fn java(runtime: &Runtime, scene: &str) -> Command {
     command
 }
 
-/// Does to the VM's own files what the kernel does in time to a process that is stuck.
-fn drop_file_pages(process: &Gated) {
+/// Does to the pages of a JVM's own files, or of PHP's opcode cache, what the kernel does in time to those that a process has stopped using.
+pub fn drop_file_pages(process: &Gated) {
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", process.pid())).unwrap();
-    for line in maps.lines().filter(|line| [".jsa", "hsperfdata", "libjvm"].iter().any(|name| line.contains(name))) {
+    let names = [".jsa", "hsperfdata", "libjvm", "/dev/zero"];
+    for line in maps.lines().filter(|line| names.iter().any(|name| line.contains(name))) {
         let mut bounds = line.split(['-', ' ']).map(|address| usize::from_str_radix(address, 16).unwrap());
         let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
         let range = libc::iovec { iov_base: start as _, iov_len: end - start };

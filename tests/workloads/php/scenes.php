@@ -49,6 +49,16 @@ function callback(): void
     repeat('sort_numbers');
 }
 
+/** It ends only the first time, which is the compiler's turn. */
+function endless_callback(): void
+{
+    static $calls = 0;
+    $calls++;
+    do {
+        callback();
+    } while ($calls > 1);
+}
+
 function identity(int $number): int
 {
     return $number;

@@ -88,6 +88,10 @@ pub extern "C" fn identify_java_method(workspace: *mut Workspace, address: u64) 
         Some(id) => id,
         None => describe(workspace).inspect(|id| key.set(id.0)).unwrap_or(ObjectId::NONE).0,
     };
+    if id == ObjectId::NONE.0 {
+        // The next walk may be able to name it, and so must not take this one's word.
+        workspace.states.java.recent.begin();
+    }
     let super::State { layout, method, .. } = &workspace.states.java;
     let bytecodes = method.constant_part.wrapping_add(layout.const_bytes.into());
     workspace.states.java.recent.set(
@@ -111,11 +115,15 @@ fn read(workspace: &mut Workspace, address: u64) -> Option<Key> {
     // A failed read costs a page fault, so what cannot be a method's address is not tried.
     (address.is_multiple_of(8) && (1 << 16..1 << Identified::ADDRESS_BITS).contains(&address)).then_some(())?;
     workspace.spend(3)?;
-    let constant_part = workspace.read(address.wrapping_add(workspace.states.java.layout.method_const.into()))?;
+    let constant_part =
+        workspace.read_needed(address.wrapping_add(workspace.states.java.layout.method_const.into()))?;
+    workspace.states.java.method.constant_part = constant_part;
+    workspace.needing(constant_part, |it| {
+        it.states.java.method.header.fill(constant_part, it.states.java.layout.const_bytes.into())
+    })?;
+    let pool = workspace.states.java.method.header.u64(workspace.states.java.layout.const_pool);
+    workspace.needing(pool, |it| it.states.java.method.pool.fill(pool, it.states.java.layout.pool_bytes.into()))?;
     let super::State { layout, method, .. } = &mut workspace.states.java;
-    method.constant_part = constant_part;
-    method.header.fill(constant_part, layout.const_bytes.into())?;
-    method.pool.fill(method.header.u64(layout.const_pool), layout.pool_bytes.into())?;
     method.class = method.pool.u64(layout.pool_class);
     let (class_name, name) =
         (method.class.wrapping_add(layout.class_name.into()), method.header.u16(layout.const_name));
@@ -124,7 +132,8 @@ fn read(workspace: &mut Workspace, address: u64) -> Option<Key> {
     workspace.states.java.method.name = read_constant(workspace, name)?;
     let mut key = Key::new(workspace.process, address).guarded_by(constant_part ^ size.rotate_left(40));
     for Text { address, len } in [workspace.states.java.method.class_name, workspace.states.java.method.name] {
-        key = key.guarded_by(Some(hash_text(workspace, address, len)).filter(|&hash| hash != 0)?);
+        key = key
+            .guarded_by(workspace.needing(address, |it| Some(hash_text(it, address, len)).filter(|&hash| hash != 0))?);
     }
     Some(key)
 }
@@ -132,9 +141,9 @@ fn read(workspace: &mut Workspace, address: u64) -> Option<Key> {
 /// The text of the `Symbol` whose address is stored at `place`.
 #[inline(always)]
 fn read_symbol(workspace: &mut Workspace, place: u64) -> Option<Text> {
-    let symbol = workspace.read(place)?;
-    let (layout, buffer) = (&workspace.states.java.layout, &mut workspace.buffer);
-    buffer.fill(symbol, layout.symbol_body.into())?;
+    let symbol = workspace.read_needed(place)?;
+    workspace.needing(symbol, |it| it.buffer.fill(symbol, it.states.java.layout.symbol_body.into()))?;
+    let (layout, buffer) = (&workspace.states.java.layout, &workspace.buffer);
     let len = buffer.u16(layout.symbol_length).min(LONGEST_TEXT);
     (len != 0).then_some(Text { address: symbol.wrapping_add(layout.symbol_body.into()), len })
 }
@@ -161,7 +170,8 @@ fn describe(workspace: &mut Workspace) -> Option<ObjectId> {
     // Any number leads to some constant. If the one beside the name's leads to a signature, neither has been overwritten.
     let super::State { layout, method, .. } = &workspace.states.java;
     let signature = read_constant(workspace, method.header.u16(layout.const_signature))?;
-    workspace.buffer.fill(signature.address, 1).filter(|()| workspace.buffer.u8(0) == b'('.into())?;
+    workspace.needing(signature.address, |it| it.buffer.fill(signature.address, 1))?;
+    (workspace.buffer.u8(0) == b'('.into()).then_some(())?;
     workspace.description.begin();
     workspace.description.add_number(object::METHOD);
     workspace.description.add_number(workspace.states.java.layout.excluded_bytes.into());

@@ -84,8 +84,9 @@ fn read(workspace: &mut Workspace, address: u64, is_top_level: bool) -> Option<u
     // An internal function is shorter, and may lie at the end of what is mapped.
     let is_whole = function.fill(address, u64::from(layout.function_file) + 16).is_some();
     if !is_whole {
-        function.fill(address, COMMON_BYTES)?;
+        workspace.needing(address, |it| it.states.php.function.fill(address, COMMON_BYTES))?;
     }
+    let function = &workspace.states.php.function;
     match (function.u8(0), function.u64(NAME) == 0) {
         (TYPE_INTERNAL, _) => Some(INTERNAL),
         (TYPE_USER, false) if is_whole => Some(USER),
@@ -101,7 +102,7 @@ fn line(workspace: &mut Workspace, opline: u64) -> Option<u64> {
     let offset = opline.wrapping_sub(function.u64(layout.function_opcodes));
     (offset < function.u32(layout.function_length) * OPLINE_BYTES && offset.is_multiple_of(OPLINE_BYTES))
         .then_some(())?;
-    workspace.read(opline + OPLINE_LINE).map(|word| u64::from(word as u32))
+    workspace.read_needed(opline + OPLINE_LINE).map(|word| u64::from(word as u32))
 }
 
 /// The id of the function that was last read. Its description has its kind, its first line, its class, its name and its
@@ -120,9 +121,10 @@ fn id_of(workspace: &mut Workspace, kind: u64) -> u64 {
     };
     // An included file runs in the class of whoever includes it.
     let class = match class != 0 && kind != TOP_LEVEL {
-        true => {
-            workspace.read(class.wrapping_add(CLASS_NAME)).filter(|&name| name != 0 && is_member).unwrap_or(u64::MAX)
-        }
+        true => workspace
+            .read_needed(class.wrapping_add(CLASS_NAME))
+            .filter(|&name| name != 0 && is_member)
+            .unwrap_or(u64::MAX),
         false => 0,
     };
     // PHP's own hashes are weak, and classes that use one trait differ in nothing but their names.
@@ -147,7 +149,7 @@ fn id_of(workspace: &mut Workspace, kind: u64) -> u64 {
 /// Gives the string's length, and leaves its header in the buffer.
 #[inline(always)]
 fn read_string(workspace: &mut Workspace, string: u64) -> Option<u64> {
-    workspace.buffer.fill(string, STRING_BYTES)?;
+    workspace.needing(string, |it| it.buffer.fill(string, STRING_BYTES))?;
     (workspace.buffer.u8(STRING_TYPE) & 15 == IS_STRING).then(|| workspace.buffer.u64(STRING_LENGTH))
 }
 
@@ -180,5 +182,6 @@ extern "C" fn add_php_string(workspace: *mut Workspace, string: u64) -> u64 {
         return 1;
     }
     let len = read_string(workspace, string).map(|len| len.min(LONGEST_TEXT));
-    len.and_then(|len| workspace.add_bytes(string.wrapping_add(STRING_BYTES), len)).is_some().into()
+    let text = string.wrapping_add(STRING_BYTES);
+    len.and_then(|len| workspace.needing(text, |it| it.add_bytes(text, len))).is_some().into()
 }

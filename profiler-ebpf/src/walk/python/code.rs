@@ -94,9 +94,10 @@ const PAGE: u64 = 4096;
 /// if it is of a subclass of `str`.
 #[inline(always)]
 fn read_string(workspace: &mut Workspace, string: u64) -> Option<Characters> {
-    let (layout, buffer) = (&workspace.states.python.layout, &mut workspace.buffer);
-    let copied = (PAGE - string % PAGE).min(STRING_BYTES).max(u64::from(layout.length) + 24);
-    buffer.fill(string, copied)?;
+    let copied = (PAGE - string % PAGE).min(STRING_BYTES).max(u64::from(workspace.states.python.layout.length) + 24);
+    // The names of the modules that are built in lie in the interpreter's file.
+    workspace.needing(string, |it| it.buffer.fill(string, copied))?;
+    let (layout, buffer) = (&workspace.states.python.layout, &workspace.buffer);
     let state = buffer.u32(layout.length + 16) >> (layout.kind_bit % 32);
     let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);
     let header = if is_ascii { layout.ascii_characters } else { layout.wide_characters };

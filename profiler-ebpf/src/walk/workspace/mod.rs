@@ -44,6 +44,10 @@ pub struct Workspace {
     pub process: u64,
     pid: u64,
     budget: i64,
+    /// An address that the walk [needed](Self::needing) and could not read, or 0.
+    pub(super) unread: u64,
+    /// When such a page was last asked for, in units of 2^20 ns.
+    pub(super) asked_at: u64,
     /// For whatever is needed only until the next call.
     pub buffer: Buffer<256>,
     text: Buffer<TEXT_BYTES>,

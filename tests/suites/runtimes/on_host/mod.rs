@@ -2,6 +2,7 @@
 
 mod barriers;
 mod builds;
+mod dropped_pages;
 mod late_tables;
 mod lifetimes;
 mod memory;
