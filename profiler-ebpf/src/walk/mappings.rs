@@ -164,10 +164,12 @@ impl Mappings {
         self.find(address) && self.is_executable()
     }
 
-    /// Whether a private mapping of a file holds `address`. With `may_be_shared`, so may a shared one, or shared memory.
+    /// Whether a private mapping of a file holds `address`. With `may_be_shared`, so may a shared one, or shared memory. Reserved
+    /// huge pages do not count: the kernel never drops one, and reading one that is not there would allocate it.
     #[inline(always)]
     pub fn has_file_at(&mut self, address: u64, may_be_shared: bool) -> bool {
-        self.find(address) && self.member(offset!(vma_file)) != 0 && (may_be_shared || !self.is_shared())
+        let unwanted = if may_be_shared { VM_HUGETLB } else { VM_HUGETLB | VM_SHARED };
+        self.find(address) && self.member(offset!(vma_file)) != 0 && self.member(offset!(vma_flags)) & unwanted == 0
     }
 
     #[inline(always)]

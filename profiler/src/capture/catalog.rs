@@ -1,6 +1,7 @@
 //! What the ids in rows stand for: the stacks, files and cgroups that the programs have sent.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -143,7 +144,7 @@ impl Catalog {
                     self.files.iter().for_each(|files| _ = files.submit(Job::Layout(pid, Loaded { file, bias })));
                 }
                 Record::PageWanted { pid, address } => {
-                    self.files.iter_mut().for_each(|files| files.pages.want(pid, address));
+                    self.files.iter_mut().for_each(|files| files.pages.want(pid, address, Instant::now()));
                 }
                 Record::CgroupName { id, steps, ancestor, name } => self.add_name(id, steps, ancestor, name),
                 Record::DrainSoon => wants_drain = true,

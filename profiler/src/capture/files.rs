@@ -104,10 +104,10 @@ impl Files {
         let (note, notes) = mpsc::sync_channel(8);
         let vdso = Arc::<Code>::default();
         let opener = Opener::new(identifier, known, runtimes, builds, note.clone());
-        let own_vdso = vdso.clone();
+        let (own_vdso, pages) = (vdso.clone(), DroppedPages::new(note.clone()));
         spawn("unwind-tables", move || builder::run(store, &build_queue, note))?;
         spawn("open-files", move || opener.run(&own_vdso, &job_queue))?;
-        Ok(Self { jobs, batch: RefCell::default(), notes: Some(notes), vdso, pages: DroppedPages::default() })
+        Ok(Self { jobs, batch: RefCell::default(), notes: Some(notes), vdso, pages })
     }
 
     /// Gives false if too many jobs are waiting.
