@@ -4,11 +4,11 @@
 //! from it, which may wait for a disk. It starts when the first page is wanted.
 
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::sync::{lock, spawn};
+use super::reading::{MOST_STUCK, Reading};
+use crate::sync::spawn;
 
 /// What does not fit is dropped. A walk that still needs it asks again.
 const MOST_WAITING: usize = 16;
@@ -16,10 +16,6 @@ const MOST_WAITING: usize = 16;
 const PAUSE: Duration = Duration::from_millis(1);
 /// What a walk failed to read may reach into the next page. It is at most this long.
 const BYTES: usize = profiler_common::runtimes::LONGEST_TEXT as usize;
-/// A container's file system can hold a read up for ever. After this long its process is left alone, and another thread takes
-/// over, so many times.
-const STUCK: Duration = Duration::from_secs(10);
-const MOST_STUCK: usize = 4;
 
 pub struct DroppedPages {
     reader: Option<Reader>,
@@ -31,8 +27,7 @@ pub struct DroppedPages {
 
 struct Reader {
     wanted: SyncSender<(u32, u64)>,
-    /// The process that it is reading, and since when.
-    reading: Arc<Mutex<Option<(u32, Instant)>>>,
+    reading: Reading,
 }
 
 impl DroppedPages {
@@ -41,8 +36,7 @@ impl DroppedPages {
     }
 
     pub fn want(&mut self, pid: u32, address: u64, now: Instant) {
-        let reading = self.reader.as_ref().and_then(|reader| *lock(&reader.reading));
-        if let Some((slow, _)) = reading.filter(|&(_, since)| now > since + STUCK) {
+        if let Some(slow) = self.reader.as_ref().and_then(|reader| reader.reading.stuck_process(now)) {
             self.reader = None;
             self.stuck.push(slow);
             let whose = if self.stuck.len() < MOST_STUCK { "its" } else { "its and other processes'" };
@@ -59,13 +53,11 @@ impl DroppedPages {
 
 impl Reader {
     fn start(read: fn(u32, u64)) -> Option<Self> {
-        let ((wanted, queue), reading) = (mpsc::sync_channel(MOST_WAITING), Arc::<Mutex<_>>::default());
+        let ((wanted, queue), reading) = (mpsc::sync_channel(MOST_WAITING), Reading::default());
         let shared = reading.clone();
         let work = move || {
             for (pid, address) in queue {
-                *lock(&shared) = Some((pid, Instant::now()));
-                read(pid, address);
-                *lock(&shared) = None;
+                shared.of_process(pid, || read(pid, address));
                 thread::sleep(PAUSE);
             }
         };
@@ -85,7 +77,11 @@ fn read(pid: u32, address: u64) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
+    use crate::capture::reading::STUCK;
+    use crate::sync::lock;
 
     #[test]
     fn a_process_whose_memory_hangs_is_left_alone_and_others_are_served() {

@@ -17,6 +17,7 @@ mod meter;
 mod opener;
 mod pauses;
 mod plan;
+mod reading;
 mod scopes;
 mod settings;
 mod sleepers;

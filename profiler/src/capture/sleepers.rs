@@ -3,22 +3,19 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use profiler_common::tables::Control;
 use profiler_common::threads::Sleeper;
 
+use super::reading::{MOST_STUCK, Reading};
 use crate::bpf::{self, Kernel, RemoteSetup, RemoteWalker, Shared, word};
 use crate::runtimes::Chosen;
-use crate::sync::{lock, spawn};
-
-/// A process that holds the thread up for this long is left alone from then on, and another thread takes over, so many times.
-const STUCK: Duration = Duration::from_secs(10);
-const MOST_STUCK: usize = 4;
+use crate::sync::spawn;
 
 /// A thread whose stack is wanted.
 pub struct Wanted {
@@ -49,8 +46,7 @@ struct Worker {
     setup: RemoteSetup,
     control: Arc<Shared<Control>>,
     note: SyncSender<String>,
-    /// The process that it is reading, and since when.
-    reading: Arc<Mutex<Option<(u32, Instant)>>>,
+    reading: Reading,
 }
 
 impl Sleepers {
@@ -60,7 +56,7 @@ impl Sleepers {
             setup: RemoteSetup::new(kernel, times_locks),
             control: kernel.control.clone(),
             note,
-            reading: Arc::default(),
+            reading: Reading::default(),
         };
         Ok(Self { jobs: worker.start()?, worker, notes, stuck: Vec::new() })
     }
@@ -68,8 +64,8 @@ impl Sleepers {
     /// Each stack is kept with its thread in the kernel, whether or not its answer is awaited. The answers end when all is done, or
     /// at once if earlier jobs are still waiting.
     pub fn walk(&mut self, mut wanted: Vec<Wanted>) -> Receiver<Answer> {
-        let reading = *lock(&self.worker.reading);
-        if let Some((pid, _)) = reading.filter(|(_, since)| since.elapsed() > STUCK && self.stuck.len() < MOST_STUCK)
+        if let Some(pid) = self.worker.reading.stuck_process(Instant::now())
+            && self.stuck.len() < MOST_STUCK
             && let Ok(jobs) = self.worker.start()
         {
             self.jobs = jobs;
@@ -88,7 +84,7 @@ impl Sleepers {
 impl Worker {
     /// Starts a thread, which takes the place of any earlier one.
     fn start(&mut self) -> Result<SyncSender<Job>> {
-        self.reading = Arc::default();
+        self.reading = Reading::default();
         let (worker, (jobs, queue)) = (self.clone(), mpsc::sync_channel(2));
         spawn("sleeper-stacks", move || {
             if let Err(error) = worker.run(queue) {
@@ -109,9 +105,8 @@ impl Worker {
             walker.use_steps(steps.map(|name| format!("{}{name}", bpf::OPTIONAL)).collect())?;
             wanted.sort_by_key(|thread| thread.pid);
             for threads in wanted.chunk_by(|a, b| a.pid == b.pid) {
-                *lock(&self.reading) = Some((threads[0].pid, Instant::now()));
-                let walked = self.walk_process(&mut walker, threads, &answer);
-                *lock(&self.reading) = None;
+                let walked =
+                    self.reading.of_process(threads[0].pid, || self.walk_process(&mut walker, threads, &answer));
                 walker.forget_copies();
                 walked?;
             }
