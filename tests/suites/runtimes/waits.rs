@@ -28,7 +28,9 @@ pub fn drop_file_pages(process: &Gated) {
         // SAFETY: the kernel only reads the range, whose addresses are the other process's.
         unsafe {
             let pidfd = libc::syscall(libc::SYS_pidfd_open, process.0.id(), 0);
-            libc::syscall(libc::SYS_process_madvise, pidfd, &raw const range, 1usize, libc::MADV_PAGEOUT, 0);
+            let advised =
+                libc::syscall(libc::SYS_process_madvise, pidfd, &raw const range, 1usize, libc::MADV_PAGEOUT, 0);
+            assert_eq!(advised, range.iov_len as libc::c_long, "{line}: {}", std::io::Error::last_os_error());
             libc::close(pidfd as i32);
         }
     }
